@@ -1,0 +1,127 @@
+"""Background work that goes on while a task hogs the CPU, under gevent too."""
+
+import importlib
+import logging
+import math
+import os
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+Job = Callable[[], object]
+
+logger = logging.getLogger("celery_dblock")
+
+_MOST_RUNNERS = 16
+_STUCK_AFTER = 0.05
+
+
+def native(module: str, name: str) -> Any:
+    """The standard library's own object, even where gevent has put a cooperative one in its place."""
+    if monkey := sys.modules.get("gevent.monkey"):
+        return monkey.get_original(module, name)
+    return getattr(importlib.import_module(module), name)
+
+
+def within(deadline: float, work: Callable[[], T]) -> T:
+    """Do work that cannot be told a deadline, such as connecting, and walk away from it when time is up."""
+    outcomes: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def run() -> None:
+        try:
+            outcomes.put((work(), None))
+        except Exception as error:
+            outcomes.put((None, error))
+
+    threading.Thread(target=run, name="dblock-within", daemon=True).start()
+    try:
+        result, error = outcomes.get(timeout=max(0, deadline - time.monotonic()))
+    except queue.Empty:
+        raise TimeoutError("no answer in time") from None
+    if error is not None:
+        raise error
+    return result  # type: ignore[no-any-return]
+
+
+class Timer:
+    """Runs jobs at monotonic times on real threads. One thread runs them all, until a job gets stuck.
+
+    Most jobs are cancelled long before they are due, so setting and cancelling wake no thread if they can help it.
+    """
+
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self.runner_ids: set[int] = set()
+        self._jobs: dict[Job, float] = {}
+        self._wake_at = math.inf
+        self._mutex = native("_thread", "allocate_lock")()
+        self._alarm = native("queue", "SimpleQueue")()
+        self._ready = native("queue", "SimpleQueue")()
+        self._started = False
+        self._runners = 0
+        self._last_taken = 0.0
+
+    def set(self, job: Job, due: float) -> None:
+        self._jobs[job] = due
+        if due < self._wake_at:
+            with self._mutex:
+                self._wake_at = min(self._wake_at, due)
+                if not self._started:
+                    self._started = True
+                    self._start(self._dispatch)
+            self._alarm.put(None)
+
+    def cancel(self, job: Job) -> None:
+        self._jobs.pop(job, None)
+
+    def _dispatch(self) -> None:
+        while True:
+            pause = min(self._wake_at - time.monotonic(), 3600 if self._ready.empty() else _STUCK_AFTER)
+            try:
+                self._alarm.get(timeout=max(0, pause))
+            except queue.Empty:
+                self._hand_out()
+
+    def _hand_out(self) -> None:
+        now = time.monotonic()
+        stuck = not self._ready.empty() and now - self._last_taken >= _STUCK_AFTER
+        with self._mutex:
+            # A job that is set from here on either is in the copy or sounds the alarm.
+            self._wake_at = math.inf
+            for job, due in self._jobs.copy().items():
+                if due > now:
+                    self._wake_at = min(self._wake_at, due)
+                elif self._jobs.pop(job, None) is not None:
+                    self._ready.put(job)
+        if (stuck and self._runners < _MOST_RUNNERS) or not self._runners:
+            self._runners += 1
+            self._start(self._run)
+
+    def _run(self) -> None:
+        self.runner_ids.add(native("_thread", "get_ident")())
+        while True:
+            job = self._ready.get()
+            self._last_taken = time.monotonic()
+            try:
+                job()
+            except Exception:
+                logger.exception("A background job failed", extra={"action": "internal_error"})
+            del job
+
+    @staticmethod
+    def _start(loop: Job) -> None:
+        native("_thread", "start_new_thread")(loop, ())
+
+
+heartbeat = Timer()
+"""Renews leases, repeats failed releases, and prunes."""
+
+watchdog = Timer()
+"""Cuts connections that have gone silent. It is apart from the heartbeat, whose jobs it has to rescue."""

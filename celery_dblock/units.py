@@ -1,0 +1,88 @@
+"""Durations and rates as people type them, and the integer microseconds in which records keep time."""
+
+import math
+import re
+from datetime import datetime, timedelta, timezone
+from decimal import Decimal
+from fractions import Fraction
+from typing import NamedTuple
+
+MILLISECOND = 1_000
+SECOND = 1_000 * MILLISECOND
+MINUTE = 60 * SECOND
+HOUR = 60 * MINUTE
+DAY = 24 * HOUR
+# Keeps every stored time exact as a double, which is all that Redis's Lua has.
+LONGEST = 100 * 365 * DAY
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
+_UNITS = {
+    spelling: length
+    for length, spellings in {
+        MILLISECOND: "ms msec msecs millisecond milliseconds",
+        SECOND: "s sec secs second seconds",
+        MINUTE: "m min mins minute minutes",
+        HOUR: "h hr hrs hour hours",
+        DAY: "d day days",
+        7 * DAY: "w wk week weeks",
+    }.items()
+    for spelling in spellings.split()
+}
+_NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
+_TERM = rf"({_NUMBER})\s*([a-z]+)\s*"
+_ISO_8601 = rf"p((?:{_NUMBER}[wd])*)(?:t((?:{_NUMBER}[hms])+))?"
+
+
+class Rate(NamedTuple):
+    starts: int
+    period: int
+
+
+def parse_duration(value: object, least: int = 1) -> int:
+    """Microseconds, from seconds, a timedelta or text. Raises ValueError with the remedy."""
+    if isinstance(value, timedelta):
+        length = value.total_seconds() * SECOND
+    elif isinstance(value, int | float | Decimal) and not isinstance(value, bool):
+        length = float(value) * SECOND
+    else:
+        length = _spelled_duration(value.strip().lower()) if isinstance(value, str) else math.nan
+    if math.isnan(length):
+        raise ValueError('give a number of seconds, a timedelta, or text such as "10m" or "1h30m"')
+    if length < least:
+        raise ValueError(f"give at least {least / SECOND:g} s" if least > 1 else "give a duration above zero")
+    if length > LONGEST:
+        raise ValueError("give at most 100 years")
+    return round(length)
+
+
+def _spelled_duration(text: str) -> float:
+    if re.fullmatch(_NUMBER, text):
+        return float(text) * SECOND
+    if iso := re.fullmatch(_ISO_8601, text.replace(" ", "")):
+        text = iso[1] + (iso[2] or "")
+    terms = re.findall(_TERM, text) if re.fullmatch(f"(?:{_TERM})+", text) else []
+    return sum(float(number) * _UNITS.get(unit, math.nan) for number, unit in terms) if terms else math.nan
+
+
+def parse_rate(value: object) -> Rate:
+    """A rate from "100/m", "1 per hour", "5/10m", or a bare number for so many a second, as in Celery."""
+    remedy = 'give a count above zero and a period, such as "100/m", "1 per hour" or "5/10m"'
+    match = re.fullmatch(rf"({_NUMBER})\s*(?:(?:/|per)\s*(.+))?", str(value).strip().lower())
+    if not match or not (starts := Fraction(match[1])):
+        raise ValueError(remedy)
+    spelled = match[2] or "s"
+    try:
+        period = _UNITS.get(spelled) or parse_duration(spelled)
+    except ValueError:
+        raise ValueError(remedy) from None
+    # Starts come whole: "0.5/s" is one in two seconds, and "2.5/s" is two in 0.8 s.
+    whole = max(1, math.floor(starts))
+    return Rate(whole, min(math.ceil(period * whole / starts), LONGEST))
+
+
+def to_datetime(moment: int) -> datetime:
+    return _EPOCH + timedelta(microseconds=moment)
+
+
+def to_moment(aware: datetime) -> int:
+    return (aware - _EPOCH) // timedelta(microseconds=1)
