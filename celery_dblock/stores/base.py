@@ -1,0 +1,91 @@
+"""What a kind of store must provide. Times are microseconds by the store's clock; deadlines are monotonic seconds."""
+
+import time
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+from celery_dblock.units import MINUTE
+
+GRACE = MINUTE
+"""How long an expired record stays. Its version keeps a slow writer from taking the next one backwards."""
+
+PAGE = 500
+
+
+class Record(NamedTuple):
+    version: int
+    expires: int
+    body: str
+
+
+NO_RECORD = Record(0, 0, "")
+
+
+class Reading(NamedTuple):
+    record: Record
+    now: int
+
+
+class Page(NamedTuple):
+    records: list[tuple[bytes, Record]]
+    now: int
+    cursor: Any
+    """Where the next page starts, or None after the last."""
+
+
+class Link(ABC):
+    """One connection, used by one thread at a time, and closed after any error."""
+
+    deadline = 0.0
+    """When the calls that follow must have returned or raised."""
+
+    @abstractmethod
+    def read(self, key: bytes) -> Reading: ...
+
+    @abstractmethod
+    def swap(self, key: bytes, version: int, new: Record, earliest: int, latest: int) -> Reading | None:
+        """Write `new` if the key is still at `version` and the clock is between the two times.
+
+        A store that learns its clock on the way returns a reading: of `new` itself if it was written. Others return
+        None if it was not, and a reading without a time (0) if it was.
+        """
+
+    @abstractmethod
+    def page(self, prefix: bytes, cursor: Any) -> Page:
+        """Some of the records whose keys start with `prefix`. The first cursor is None."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def delete(self, records: list[tuple[bytes, Record]]) -> int:
+        """Remove those of the records that have not changed. A store that expires its own is never asked."""
+        return 0
+
+    def warnings(self) -> list[str]:
+        """What about the server's set-up puts locks at risk, each with its remedy."""
+        return []
+
+
+class Backend(ABC):
+    label: str
+    """The URL without its secrets."""
+
+    secrets: tuple[str, ...] = ()
+
+    errors: tuple[type[Exception], ...] = ()
+    """What a link may raise for a reason that can pass."""
+
+    needs_pruning = True
+
+    swaps_blind = False
+    """Whether a swap that loses returns the record, and version 0 matches an expired one. Then no read comes first."""
+
+    @abstractmethod
+    def connect(self, deadline: float) -> Link: ...
+
+    def sleep(self, seconds: float) -> None:
+        """Let time pass on the store's clock."""
+        time.sleep(seconds)
+
+    def describe(self, error: Exception) -> str:
+        return str(error) or type(error).__name__

@@ -1,0 +1,47 @@
+"""Removes expired records from stores that do not do so themselves."""
+
+import contextlib
+import itertools
+import time
+import weakref
+
+from celery_dblock import jitter
+from celery_dblock.errors import StoreUnavailable
+from celery_dblock.stores.base import GRACE
+from celery_dblock.stores.store import Data, Store
+from celery_dblock.threads import heartbeat
+from celery_dblock.units import MINUTE, SECOND
+
+EVERY = 5 * MINUTE
+_BATCH = 50
+
+
+def prune(store: Store) -> int:
+    """Delete the expired records of every namespace, and count them."""
+    if not store.backend.needs_pruning:
+        return 0
+    grace = GRACE + 10 * store.settings.timeout
+    expired = ((key, record) for key, record, now in store.records(b"") if record.expires + grace < now)
+    deleted = 0
+    while batch := list(itertools.islice(expired, _BATCH)):
+        deleted += store.retrying(lambda link: link.delete(batch))
+    return deleted
+
+
+def keep_pruned(store: Store) -> None:
+    """Prune in the background for as long as the store is in use. Of all processes, one does it each time."""
+    reference = weakref.ref(store)
+
+    def job() -> None:
+        if (store := reference()) is not None:
+            heartbeat.set(job, time.monotonic() + jitter.around(EVERY / SECOND))
+            with contextlib.suppress(StoreUnavailable):
+                if store.update("prune", _take_turn)[0]:
+                    prune(store)
+
+    if store.backend.needs_pruning:
+        heartbeat.set(job, time.monotonic() + jitter.around(EVERY / SECOND / 5))
+
+
+def _take_turn(data: Data, now: int) -> tuple[bool, Data | None, int]:
+    return (False, None, 0) if data else (True, {"began": now}, now + EVERY // 2)

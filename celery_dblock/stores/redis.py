@@ -1,0 +1,98 @@
+"""Redis and Valkey: a record is the string "version expires body", and one script reads or swaps it."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import redis.exceptions
+
+from celery_dblock.errors import ConfigurationError
+from celery_dblock.stores.base import GRACE, NO_RECORD, PAGE, Backend, Link, Page, Reading, Record
+from celery_dblock.stores.redis_clients import Client, ClientFactory, Script
+from celery_dblock.stores.urls import redact, secrets_of
+from celery_dblock.text import to_bytes
+from celery_dblock.threads import within
+
+# ARGV is empty for a read. For a swap: the new value, its lifetime, the version expected, and the bounds on the clock.
+# The reply is the time if the swap won, and otherwise the time and the record. Lua's own conversion to text would
+# round microseconds, hence string.format.
+_SCRIPT = Script("""
+local time = redis.call('TIME')
+local now = time[1] * 1000000 + time[2]
+local in_time = ARGV[1] and now >= tonumber(ARGV[4]) and now <= tonumber(ARGV[5])
+if in_time and ARGV[3] == '0' and redis.call('SET', KEYS[1], ARGV[1], 'NX', 'PX', ARGV[2]) then
+    return now
+end
+local value = redis.call('GET', KEYS[1]) or ''
+local version, expires = string.match(value, '^(%d+) (%d+) ')
+local vacant = in_time and version and tonumber(expires) < tonumber(string.match(ARGV[1], '^%d+'))
+if in_time and version == ARGV[3] or vacant and ARGV[3] == '0' then
+    redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
+    return now
+end
+return string.format('%.0f ', now) .. value
+""")
+
+
+class RedisBackend(Backend):
+    errors = (redis.exceptions.RedisError, redis.exceptions.RedisClusterException)
+    needs_pruning = False
+    swaps_blind = True
+
+    def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
+        self.label = redact(url)
+        self.secrets = secrets_of(url, options)
+        options = dict(options)
+        self._prefix = to_bytes(f"{options.pop('global_keyprefix', '')}dblock:")
+        self._clients = ClientFactory(url, options, timeout)
+
+    def connect(self, deadline: float) -> Link:
+        return RedisLink(within(deadline, self._clients.open), self._prefix)
+
+
+class RedisLink(Link):
+    def __init__(self, client: Client, prefix: bytes) -> None:
+        self._client = client
+        self._prefix = prefix
+
+    def read(self, key: bytes) -> Reading:
+        return _reading(key, self._client.run(_SCRIPT, self._prefix + key, (), self.deadline))
+
+    def swap(self, key: bytes, version: int, new: Record, earliest: int, latest: int) -> Reading:
+        arguments = (
+            b"%d %d %b" % (new.version, new.expires, new.body.encode()),
+            b"%d" % ((new.expires - earliest + GRACE) // 1000),
+            b"%d" % version,
+            b"%d" % earliest,
+            b"%d" % latest,
+        )
+        reply = self._client.run(_SCRIPT, self._prefix + key, arguments, self.deadline)
+        return Reading(new, reply) if isinstance(reply, int) else _reading(key, reply)
+
+    def page(self, prefix: bytes, cursor: Any) -> Page:
+        pattern = re.sub(rb"[][*?\\]", rb"\\\g<0>", self._prefix + prefix) + b"*"
+        values, cursor = self._client.scan(pattern, cursor, PAGE, self.deadline)
+        records = [(key[len(self._prefix) :], _record(key, value)) for key, value in values if value]
+        return Page(sorted(records), self.read(b"").now if records else 0, cursor)
+
+    def warnings(self) -> list[str]:
+        memory = self._client.memory(self.deadline)
+        if not int(memory.get("maxmemory", 0)) or (policy := memory.get("maxmemory_policy")) == "noeviction":
+            return []
+        return [f"Redis evicts keys when it is full ({policy}), live locks too: set maxmemory-policy to noeviction"]
+
+    def close(self) -> None:
+        self._client.close()
+
+
+def _reading(key: bytes, reply: Any) -> Reading:
+    now, _, value = reply.partition(b" ")
+    return Reading(_record(key, value) if value else NO_RECORD, int(now))
+
+
+def _record(key: bytes, value: bytes) -> Record:
+    try:
+        version, expires, body = value.split(b" ", 2)
+        return Record(int(version), int(expires), body.decode())
+    except ValueError:
+        raise ConfigurationError(f"The record {key!r} in Redis is damaged: delete it") from None

@@ -1,0 +1,155 @@
+"""Reaches one Redis server, the master that Sentinel names, or a cluster, and gives up at a deadline."""
+
+import contextlib
+import hashlib
+import inspect
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from celery_dblock.errors import ConfigurationError
+from celery_dblock.stores.redis_urls import parse_redis_url
+from celery_dblock.threads import within
+
+Values = list[tuple[bytes, bytes | None]]
+
+
+class Script:
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self.sha = hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest().encode()
+
+
+class Client(Protocol):
+    def run(self, script: Script, key: bytes, arguments: Sequence[bytes], deadline: float) -> int | bytes: ...
+
+    def scan(self, pattern: bytes, cursor: Any, count: int, deadline: float) -> tuple[Values, Any]:
+        """Some matching keys with their values, and the next cursor. The first and the last cursor are None."""
+
+    def memory(self, deadline: float) -> Mapping[str, Any]:
+        """The "memory" section of INFO, or nothing if the server will not tell."""
+
+    def close(self) -> None: ...
+
+
+class ServerClient:
+    """One kept connection, without redis-py's pool and retries: most of a lock's cost is the client's Python."""
+
+    def __init__(self, connection: Any) -> None:
+        connection.connect()
+        self._connection = connection
+        self._socket = connection._sock
+
+    def run(self, script: Script, key: bytes, arguments: Sequence[bytes], deadline: float) -> int | bytes:
+        try:
+            return self._call(deadline, b"EVALSHA", script.sha, b"1", key, *arguments)  # type: ignore[no-any-return]
+        except redis.exceptions.NoScriptError:
+            return self._call(deadline, b"EVAL", script.source.encode(), b"1", key, *arguments)  # type: ignore[no-any-return]
+
+    def scan(self, pattern: bytes, cursor: Any, count: int, deadline: float) -> tuple[Values, Any]:
+        cursor, keys = self._call(deadline, b"SCAN", cursor or b"0", b"MATCH", pattern, b"COUNT", b"%d" % count)
+        values = self._call(deadline, b"MGET", *keys) if keys else []
+        return list(zip(keys, values, strict=True)), None if cursor == b"0" else cursor
+
+    def memory(self, deadline: float) -> Mapping[str, Any]:
+        try:
+            lines = self._call(deadline, b"INFO", b"memory").decode().splitlines()
+        except redis.ResponseError:
+            return {}
+        return dict(line.split(":", 1) for line in lines if ":" in line)
+
+    def close(self) -> None:
+        self._connection.disconnect()
+
+    def _call(self, deadline: float, *words: bytes) -> Any:
+        self._socket.settimeout(max(deadline - time.monotonic(), 0.001))
+        self._socket.sendall(
+            b"*%d\r\n%b" % (len(words), b"".join([b"$%d\r\n%b\r\n" % (len(word), word) for word in words]))
+        )
+        return self._connection.read_response()
+
+
+class ClusterClient:
+    """redis-py follows the slots from node to node, for a time that it cannot be told, so each call is watched."""
+
+    def __init__(self, cluster: Any) -> None:
+        self._cluster = cluster
+
+    def run(self, script: Script, key: bytes, arguments: Sequence[bytes], deadline: float) -> int | bytes:
+        def call() -> Any:
+            try:
+                return self._cluster.evalsha(script.sha.decode(), 1, key, *arguments)
+            except redis.exceptions.NoScriptError:
+                return self._cluster.eval(script.source, 1, key, *arguments)
+
+        return within(deadline, call)  # type: ignore[no-any-return]
+
+    def scan(self, pattern: bytes, cursor: Any, count: int, deadline: float) -> tuple[Values, Any]:
+        def call() -> tuple[Values, Any]:
+            (name, position), *rest = cursor or [(node.name, 0) for node in self._cluster.get_primaries()]
+            node = self._cluster.get_node(node_name=name)
+            positions, keys = self._cluster.scan(position, match=pattern, count=count, target_nodes=node)
+            values = self._cluster.mget_nonatomic(keys) if keys else []
+            remaining = [(name, positions[name]), *rest] if positions[name] else rest
+            return list(zip(keys, values, strict=True)), remaining or None
+
+        return within(deadline, call)
+
+    def memory(self, deadline: float) -> Mapping[str, Any]:
+        with contextlib.suppress(redis.ResponseError):
+            return dict(within(deadline, lambda: self._cluster.info("memory")))
+        return {}
+
+    def close(self) -> None:
+        self._cluster.close()
+
+
+class ClientFactory:
+    def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
+        self._target = parse_redis_url(url, options)
+        self._timeout = timeout
+        # The store's own loop does the retrying.
+        self._patience = {"socket_timeout": timeout, "socket_connect_timeout": timeout, "retry": Retry(NoBackoff(), 0)}
+        self._arguments = self._target.arguments | self._patience | {"protocol": 2, "decode_responses": False}
+        if self._target.kind != "cluster":
+            try:
+                self._connection(self._target.hosts[0] if self._target.hosts else None)
+            except (TypeError, redis.RedisError) as error:
+                raise ConfigurationError(f"dblock_backend or dblock_backend_options is not valid: {error}") from None
+        elif unknown := set(self._arguments) - set(inspect.signature(redis.Redis).parameters) - {"address_remap"}:
+            raise ConfigurationError(
+                f"dblock_backend_options is not valid: Redis takes no {', '.join(sorted(unknown))}"
+            )
+
+    def open(self) -> Client:
+        target = self._target
+        if target.kind == "cluster":
+            nodes = [redis.cluster.ClusterNode(*host) for host in target.hosts]
+            return ClusterClient(redis.RedisCluster(startup_nodes=nodes, ssl=target.tls, **self._arguments))
+        if target.kind == "sentinel":
+            return ServerClient(self._connection(self._master()))
+        return ServerClient(self._connection(target.hosts[0] if target.hosts else None))
+
+    def _master(self) -> tuple[str, int]:
+        target = self._target
+        # A silent sentinel must leave time to ask the others.
+        share = self._timeout / (len(target.hosts) + 1)
+        arguments = (
+            self._patience | {"socket_timeout": share, "socket_connect_timeout": share} | target.sentinel_arguments
+        )
+        sentinel = redis.Sentinel(target.hosts, target.min_other_sentinels, arguments)
+        try:
+            return sentinel.discover_master(target.master_name)  # type: ignore[no-any-return]
+        finally:
+            for client in sentinel.sentinels:
+                client.close()
+
+    def _connection(self, address: tuple[str, int] | None) -> Any:
+        if address is None:
+            return redis.UnixDomainSocketConnection(**self._arguments)
+        kind = redis.SSLConnection if self._target.tls else redis.Connection
+        return kind(host=address[0], port=address[1], **self._arguments)

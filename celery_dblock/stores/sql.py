@@ -1,0 +1,136 @@
+"""MySQL, MariaDB, PostgreSQL and SQLite: each swap is one statement by primary key, in autocommit.
+
+The table has no other index and sees no range writes, because either makes MySQL deadlock.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import mysql
+from sqlalchemy.exc import DBAPIError, IntegrityError, SQLAlchemyError
+from sqlalchemy.schema import CreateTable
+
+from celery_dblock.sql_errors import is_contention
+from celery_dblock.stores.base import NO_RECORD, PAGE, Backend, Link, Page, Reading, Record
+from celery_dblock.stores.sql_sessions import Session, SessionFactory
+from celery_dblock.stores.urls import redact, secrets_of
+from celery_dblock.threads import within
+
+# Microseconds since 1970, whatever the session's time zone, and safe under statement replication.
+_MYSQL_CLOCK = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
+_CLOCKS = {
+    "mysql": _MYSQL_CLOCK,
+    "mariadb": _MYSQL_CLOCK,
+    "postgresql": "CAST(EXTRACT(EPOCH FROM statement_timestamp()) * 1000000 AS BIGINT)",
+    "sqlite": "CAST(ROUND((julianday('now') - 2440587.5) * 86400000) AS INTEGER) * 1000",
+}
+
+
+def _table(qualified_name: str) -> sa.Table:
+    schema, _, name = qualified_name.rpartition(".")
+    return sa.Table(
+        name,
+        sa.MetaData(),
+        # Bytes, because MySQL's collations merge "a", "A" and "a ", and PostgreSQL's text refuses NUL.
+        sa.Column("name", sa.LargeBinary().with_variant(sa.VARBINARY(1024), "mysql", "mariadb"), primary_key=True),
+        sa.Column("version", sa.BigInteger, nullable=False),
+        sa.Column("expires", sa.BigInteger, nullable=False),
+        sa.Column("body", sa.Text().with_variant(mysql.MEDIUMTEXT(), "mysql", "mariadb"), nullable=False),
+        schema=schema or None,
+    )
+
+
+class SqlBackend(Backend):
+    errors = (SQLAlchemyError,)
+
+    def __init__(self, url: str, options: Mapping[str, Any], table: str, create_table: bool, timeout: float) -> None:
+        self.label = redact(url)
+        self.secrets = secrets_of(url, options)
+        self._sessions = SessionFactory(url, options, timeout)
+        self._create_table = create_table
+        self.table = _table(table)
+
+        columns, param = self.table.c, sa.bindparam
+        clock = sa.literal_column(_CLOCKS[self._sessions.dialect.name], sa.BigInteger)
+        record = (columns.version, columns.expires, columns.body)
+        key = columns.name == param("key")
+        unchanged = sa.and_(key, columns.version == param("seen"))
+        one_row = sa.select(sa.literal_column("1").label("one")).subquery()
+        # Built once: building a statement costs as much as running it.
+        self.read = sa.select(clock, *record).select_from(one_row.outerjoin(self.table, key))
+        self.insert = sa.insert(self.table)
+        self.update = sa.update(self.table).where(unchanged, clock.between(param("earliest"), param("latest")))
+        self.delete = sa.delete(self.table).where(unchanged)
+        in_range = (columns.name >= param("first"), columns.name < param("end"))
+        self.page = sa.select(clock, columns.name, *record).where(*in_range).order_by(columns.name).limit(PAGE)
+
+    def schema(self) -> str:
+        return f"{str(CreateTable(self.table).compile(dialect=self._sessions.dialect)).strip()};"
+
+    def connect(self, deadline: float) -> Link:
+        link = SqlLink(self, within(deadline, self._sessions.open))
+        link.deadline = deadline
+        try:
+            link.ensure_table(self._create_table)
+        except BaseException:
+            link.close()
+            raise
+        return link
+
+    def describe(self, error: Exception) -> str:
+        # SQLAlchemy's own text adds the statement and its parameters.
+        return super().describe(
+            error.orig if isinstance(error, DBAPIError) and isinstance(error.orig, Exception) else error
+        )
+
+
+class SqlLink(Link):
+    def __init__(self, backend: SqlBackend, session: Session) -> None:
+        self._sql = backend
+        self._session = session
+
+    def ensure_table(self, create: bool) -> None:
+        """Look first, so that a user without the right to create tables can use one that is there."""
+        try:
+            self.read(b"")
+        except DBAPIError as error:
+            if not create or error.connection_invalidated or is_contention(error):
+                raise
+            # Creators can race. The loser's error makes the store connect again, and then the table is there.
+            self._session.execute(CreateTable(self._sql.table, if_not_exists=True), {}, self.deadline)
+
+    def read(self, key: bytes) -> Reading:
+        [(now, *record)], _ = self._session.execute(self._sql.read, {"key": key}, self.deadline)
+        return Reading(NO_RECORD if record[0] is None else Record(*record), now)
+
+    def swap(self, key: bytes, version: int, new: Record, earliest: int, latest: int) -> Reading | None:
+        if version:
+            written = self._write(
+                self._sql.update, key=key, seen=version, earliest=earliest, latest=latest, **new._asdict()
+            )
+        else:
+            written = self._write(self._sql.insert, name=key, **new._asdict())
+        return Reading(new, 0) if written else None
+
+    def page(self, prefix: bytes, cursor: Any) -> Page:
+        # No byte of UTF-8 is 0xff.
+        rows, _ = self._session.execute(
+            self._sql.page, {"first": cursor or prefix, "end": prefix + b"\xff"}, self.deadline
+        )
+        records = [(bytes(key), Record(*record)) for _, key, *record in rows]
+        return Page(records, rows[0][0] if rows else 0, records[-1][0] + b"\0" if len(rows) == PAGE else None)
+
+    def delete(self, records: list[tuple[bytes, Record]]) -> int:
+        return sum(self._write(self._sql.delete, key=key, seen=record.version) for key, record in records)
+
+    def close(self) -> None:
+        self._session.close()
+
+    def _write(self, statement: sa.Executable, **values: Any) -> bool:
+        try:
+            return self._session.execute(statement, values, self.deadline)[1] != 0
+        except DBAPIError as error:
+            if isinstance(error, IntegrityError) or is_contention(error):
+                return False
+            raise

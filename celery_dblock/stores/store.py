@@ -1,0 +1,190 @@
+"""Applies a pure rule to a record, with one retry loop for lost races, deadlocks and dropped connections."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+from celery_dblock import jitter, signals
+from celery_dblock.errors import ConfigurationError, StoreUnavailable
+from celery_dblock.settings import Settings
+from celery_dblock.stores.base import GRACE, NO_RECORD, Backend, Link, Reading, Record
+from celery_dblock.stores.pool import Pool
+from celery_dblock.text import to_bytes
+from celery_dblock.units import MILLISECOND, SECOND
+
+T = TypeVar("T")
+Data = dict[str, Any]
+Rule = Callable[[Data, int], tuple[T, Data | None, int]]
+"""From a record's data and the time to a verdict, the new data (None writes nothing), and when that expires.
+
+A rule may run many times for one update, and may meet its own write, if the reply to that was lost. Its time is the
+version that its write gets, so it only grows, per key.
+"""
+
+FORMAT = 1
+CLOCK_ERROR = 50 * MILLISECOND
+"""How far behind the store's clock a rule's time may be, where that was estimated."""
+
+_CLOCK_GRAIN = 2 * MILLISECOND
+_REMEMBERED = 128
+
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_decode = json.JSONDecoder().raw_decode
+
+
+class _LostRace(Exception):
+    def __str__(self) -> str:
+        return "other writers kept changing the record"
+
+
+class Store:
+    def __init__(self, backend: Backend, settings: Settings) -> None:
+        self.backend = backend
+        self.settings = settings
+        self.pool = Pool(backend)
+        self._prefix = f"{quote(settings.namespace, safe='')}:"
+        self._timeout = settings.timeout / SECOND
+        self._clock_offset: int | None = None
+        self._recent: dict[bytes, Record] = {}
+        self._failing = False
+        self._passing_errors: tuple[type[Exception], ...] = (OSError, *backend.errors)
+
+    def update(
+        self, key: str, rule: Rule[T], known: Record | None = None, timeout: float | None = None
+    ) -> tuple[T, Record]:
+        """Apply a rule atomically. `known` is the record as last seen, which saves a read if it still stands."""
+        stored_key = to_bytes(self._prefix + key)
+        if known is None and self.backend.swaps_blind:
+            known = self._recent.get(stored_key, NO_RECORD)
+
+        def attempt(link: Link) -> tuple[T, Record]:
+            nonlocal known
+            guess, known = known, None
+            return self._try_update(link, stored_key, rule, guess)
+
+        return self.retrying(attempt, timeout)
+
+    def _try_update(self, link: Link, key: bytes, rule: Rule[T], guess: Record | None) -> tuple[T, Record]:
+        if guess is not None and (clock := self.clock()):
+            record, guessed = guess, True
+        else:
+            (record, clock), guessed = self._timed(link.read(key)), False
+        while True:
+            now = max(clock, record.version + 1)
+            verdict, data, expires = rule(self._data(key, record, now), now)
+            reading = None
+            if data is not None:
+                new = Record(now, max(expires, now), _encode({"format": FORMAT, **data}) if data else "")
+                latest = clock + (CLOCK_ERROR if guessed else GRACE // 2)
+                reading = link.swap(key, record.version, new, clock - _CLOCK_GRAIN, latest)
+                if reading is not None and reading.record is new:
+                    self._timed(reading)
+                    self._remember(key, new)
+                    return verdict, new
+                if not guessed:
+                    raise _LostRace
+            elif not guessed:
+                return verdict, record
+            (record, clock), guessed = self._timed(reading or link.read(key)), False
+
+    def clock(self) -> int:
+        """An estimate of the store's time, or 0 before its first answer."""
+        return 0 if self._clock_offset is None else time.monotonic_ns() // 1000 + self._clock_offset
+
+    def read(self, key: str) -> tuple[Data, int]:
+        """A record's data, empty if there is none, and the store's time."""
+        return self.update(key, lambda data, now: ((data, now), None, 0))[0]
+
+    def scan(self, prefix: str) -> Iterator[tuple[str, Data, int]]:
+        """The key and data of each live record under a prefix, and the time. It holds one page in memory."""
+        for key, record, now in self.records(to_bytes(self._prefix + prefix)):
+            if data := self._data(key, record, now):
+                yield key.decode("utf-8", "surrogatepass").removeprefix(self._prefix), data, now
+
+    def records(self, prefix: bytes) -> Iterator[tuple[bytes, Record, int]]:
+        cursor = None
+        while True:
+            page = self.retrying(lambda link: link.page(prefix, cursor))
+            for key, record in page.records:
+                yield key, record, page.now
+            if (cursor := page.cursor) is None:
+                return
+
+    def retrying(self, attempt: Callable[[Link], T], timeout: float | None = None) -> T:
+        began = time.monotonic()
+        timeout = self._timeout if timeout is None else min(timeout, self._timeout)
+        deadline = began + timeout
+        tries, cause = 0, ""
+        while True:
+            try:
+                result = self._once(attempt, deadline, timeout / 2)
+                break
+            except _LostRace as error:
+                cause, pause = str(error), jitter.backoff(tries, 0.002, 0.1)
+            except self._passing_errors as error:
+                # The last try is often cut short by the deadline, and the one before says more.
+                if not cause or time.monotonic() < deadline:
+                    cause = self.backend.describe(error)
+                pause = jitter.backoff(tries, 0.01, 0.5)
+            if time.monotonic() + pause >= deadline:
+                raise self._unavailable(cause)
+            time.sleep(pause)
+            tries += 1
+        if self._failing:
+            self._failing = False
+            signals.store_recovered.send(None, store=self.backend.label)
+        if signals.store_answered.receivers:
+            signals.store_answered.send(None, seconds=time.monotonic() - began)
+        return result
+
+    def _once(self, attempt: Callable[[Link], T], deadline: float, patience: float) -> T:
+        link = self.pool.take(deadline, patience)
+        try:
+            result = attempt(link)
+        except _LostRace:
+            self.pool.give_back(link)
+            raise
+        except BaseException:
+            self.pool.discard(link)
+            raise
+        self.pool.give_back(link)
+        return result
+
+    def _unavailable(self, cause: str) -> StoreUnavailable:
+        for secret in self.backend.secrets:
+            cause = cause.replace(secret, "***")
+        error = StoreUnavailable(f"The store {self.backend.label} is unavailable: {' '.join(cause.split())}")
+        self._failing = True
+        signals.store_failed.send(None, store=self.backend.label, error=error)
+        return error
+
+    def _timed(self, reading: Reading) -> Reading:
+        if reading.now:
+            # The reply took a while, so an estimate from it is behind the store's clock, never ahead.
+            self._clock_offset = reading.now - time.monotonic_ns() // 1000
+        return reading
+
+    def _remember(self, key: bytes, record: Record) -> None:
+        if not record.body:
+            self._recent.pop(key, None)
+        elif self.backend.swaps_blind:
+            if len(self._recent) >= _REMEMBERED:
+                self._recent.clear()
+            self._recent[key] = record
+
+    def _data(self, key: bytes, record: Record, now: int) -> Data:
+        if record.expires <= now or not record.body:
+            return {}
+        try:
+            data: Data = _decode(record.body)[0]
+            written_in = data.pop("format")
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise ConfigurationError(f"The record {key!r} in {self.backend.label} is damaged: delete it") from None
+        if written_in > FORMAT:
+            raise ConfigurationError(
+                f"The record {key!r} has format {written_in}, and this release reads up to {FORMAT}: "
+                "upgrade celery-dblock on this host"
+            )
+        return data
