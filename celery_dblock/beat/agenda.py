@@ -1,0 +1,141 @@
+"""Visits each entry when something may be due for it, so that an idle beat does next to nothing."""
+
+import heapq
+import itertools
+import logging
+import math
+import time
+from collections.abc import Iterable
+from typing import Protocol
+
+from celery import uuid
+
+from celery_dblock import jitter, logs, signals
+from celery_dblock.beat import ledger
+from celery_dblock.beat.entries import Entry
+from celery_dblock.beat.sender import Sender, Unsendable
+from celery_dblock.errors import StoreUnavailable
+from celery_dblock.stores.base import Record
+from celery_dblock.stores.store import Store
+from celery_dblock.units import SECOND, to_datetime
+
+_LONGEST_SLEEP = 600.0
+"""An entry is looked at this often in any case, since this host's clock and the store's drift apart."""
+
+_AFTER_TROUBLE = 1.0
+
+
+class Listener(Protocol):
+    def _on_claimed(self, entry: Entry, claim: ledger.Claim) -> None: ...
+
+    def _on_over(self, entry: Entry, last: int | None) -> None: ...
+
+    def _report(self, name: str, error: Exception) -> None: ...
+
+
+class Agenda:
+    def __init__(self, store: Store, sender: Sender, listener: Listener) -> None:
+        self._store = store
+        self._sender = sender
+        self._listener = listener
+        self._entries: dict[str, Entry] = {}
+        self._loaded: dict[str, float] = {}
+        self._records: dict[str, Record] = {}
+        self._heap: list[tuple[float, int, Entry]] = []
+        self._order = itertools.count()
+        self._paused_until = 0.0
+        self._is_first_load = True
+
+    def load(self, current: Iterable[Entry]) -> None:
+        """Take up the entries as they now are. One that is unchanged must be the same object as before."""
+        now, gone = time.monotonic(), dict(self._entries)
+        for entry in current:
+            if (old := gone.pop(entry.name, None)) is entry:
+                continue
+            if old and not old.retired and old.fingerprint == entry.fingerprint:
+                entry.loaded_at, entry.is_new, entry.last_seen = old.loaded_at, old.is_new, old.last_seen
+            else:
+                entry.is_new = not self._is_first_load
+                self._loaded[entry.name] = now
+            self._entries[entry.name] = entry
+            self._plan(entry, now)
+        for entry in gone.values():
+            entry.retired = True
+        self._is_first_load = False
+
+    def work(self, until: float) -> float:
+        """Visit what is due, for a limited time. Returns when there is more to do."""
+        while self._heap and max(self._heap[0][0], self._paused_until) <= time.monotonic() < until:
+            entry = heapq.heappop(self._heap)[2]
+            if self._entries.get(entry.name) is not entry:
+                continue
+            try:
+                self._visit(entry)
+            except StoreUnavailable:
+                self._paused_until = time.monotonic() + jitter.around(_AFTER_TROUBLE) / 2
+                self._plan(entry, time.monotonic())
+            except Exception as error:
+                self._listener._report(entry.name, error)
+                self._plan(entry, time.monotonic() + 5 * _AFTER_TROUBLE)
+        return max(self._heap[0][0], self._paused_until) if self._heap else math.inf
+
+    def _plan(self, entry: Entry, due: float) -> None:
+        heapq.heappush(self._heap, (due, next(self._order), entry))
+
+    def _visit(self, entry: Entry) -> None:
+        key, can_send = ledger.key_of(entry.name), self._sender.is_ready()
+        if not entry.loaded_at:
+            now = self._store.clock() or self._store.read(key)[1]
+            entry.loaded_at = now - round((time.monotonic() - self._loaded[entry.name]) * SECOND)
+        # With two digits more, each of this visit's tokens is a UUID, and serves as its task's id.
+        rule = ledger.as_rule(ledger.visit, entry, uuid()[:-2], can_send)
+        visit, record = self._store.update(key, rule, self._records.pop(entry.name, None))
+        answered, entry.last_seen = time.monotonic(), visit.last
+        _report(entry, visit, self._listener)
+
+        failed = [claim for claim in visit.claims if not self._send(entry, claim, visit.now, answered)]
+        if visit.claims:
+            done = [claim for claim in visit.claims if claim not in failed]
+            record = self._store.update(key, ledger.as_rule(ledger.settle, done, failed), record)[1]
+        self._records[entry.name] = record
+        if visit.is_over and not failed:
+            self._listener._on_over(entry, visit.spent_on)
+
+        wait = math.inf if visit.come_back is None else (visit.come_back - visit.now) / SECOND
+        if failed:
+            wait = 0
+        elif not can_send:
+            wait = max(wait, _AFTER_TROUBLE)
+        if entry.retired and wait == math.inf:
+            del self._entries[entry.name], self._records[entry.name], self._loaded[entry.name]
+        else:
+            self._plan(entry, answered + min(wait, jitter.around(_LONGEST_SLEEP)))
+
+    def _send(self, entry: Entry, claim: ledger.Claim, now: int, answered: float) -> bool:
+        """Tells whether the claim is dealt with."""
+        self._listener._on_claimed(entry, claim)
+        about = {"entry": entry.name, "slot": to_datetime(claim.slot)}
+        try:
+            task_id = self._sender.send(entry, claim.slot, claim.token)
+        except Unsendable as error:
+            message = f"Entry {entry.name} cannot be sent: {error}"
+            logs.remind(f"unsendable {entry.name}", logging.ERROR, "entry_unsendable", message, entry=entry.name)
+            signals.slot_missed.send(self._listener, count=1, reason="unsendable", **about)
+            return True
+        if task_id is not None:
+            lateness = (now - claim.slot) / SECOND + time.monotonic() - answered
+            signals.slot_sent.send(
+                self._listener, task_id=task_id, lateness=lateness, takeover=claim.attempt > 1, **about
+            )
+        return task_id is not None
+
+
+def _report(entry: Entry, visit: ledger.Visit, sender: object) -> None:
+    for slot, count, reason in visit.missed:
+        signals.slot_missed.send(sender, entry=entry.name, slot=to_datetime(slot), count=count, reason=reason)
+    if visit.other_queue:
+        message = (
+            f"Entry {entry.name} was last sent to the queue {visit.other_queue}, not {entry.queue}. "
+            "If another app shares this store, give each its own dblock_namespace"
+        )
+        logs.remind(f"queue {entry.name}", logging.WARNING, "entry_shared", message, entry=entry.name)

@@ -1,0 +1,63 @@
+"""A schedule entry as the ledger sees it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from celery import Celery
+
+from celery_dblock.beat.slots import Crontab, Timetable, timetable_of
+from celery_dblock.settings import checked, one_of, parse_catchup, suggestion
+from celery_dblock.text import digest
+from celery_dblock.units import MINUTE, SECOND, to_moment
+
+OPTIONS = ("dblock_catchup", "dblock_every_replica")
+
+
+@dataclass(eq=False)
+class Entry:
+    name: str
+    message: Any
+    """Celery's own entry, which has the task, its arguments and its options."""
+    timetable: Timetable
+    catchup: str = "latest"
+    every_replica: bool = False
+    max_lateness: int | None = None
+
+    # Only django-celery-beat's rows have these.
+    not_before: int = 0
+    not_after: int | None = None
+    one_off: list[int] | None = None
+    """Which arming of a one-off this is: its row's id and run count. Each arming fires once."""
+
+    # What this replica knows.
+    loaded_at: int = 0
+    is_new: bool = False
+    """It was added or enabled while this replica ran, so it has nothing to catch up on."""
+    last_seen: int = 0
+    retired: bool = False
+    """It is no longer scheduled, and only its open claims are still seen to."""
+    fingerprint: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.fingerprint = digest(self.timetable.definition)[:16]
+
+    @property
+    def queue(self) -> str:
+        app = self.message.app
+        return str(self.message.options.get("queue") or app.conf.task_default_queue)
+
+
+def entry_of(app: Celery, message: Any, default_catchup: str) -> Entry:
+    options = message.options
+    if unknown := [name for name in options if name.startswith("dblock_") and name not in OPTIONS]:
+        raise ValueError(f"there is no option {unknown[0]}: {suggestion(unknown[0], OPTIONS)}")
+    catchup = checked("dblock_catchup", options.get("dblock_catchup", default_catchup), parse_catchup)
+    every_replica = checked("dblock_every_replica", options.get("dblock_every_replica", False), one_of(True, False))
+    timetable = timetable_of(message.schedule, app.timezone)
+    if isinstance(timetable, Crontab):
+        # One that can never match says so here, once.
+        timetable.next_after(to_moment(app.now()))
+    bounds = [MINUTE] if catchup == "none" else []
+    if (deadline := app.conf.beat_cron_starting_deadline) is not None:
+        bounds.append(max(round(deadline * SECOND), SECOND))
+    return Entry(str(message.name), message, timetable, catchup, every_replica, min(bounds, default=None))

@@ -1,0 +1,208 @@
+"""The rules for an entry's record: which slots are claimed, taken over and confirmed. They are pure.
+
+A beat claims a slot, publishes it, and confirms. Another takes over a claim that stays unconfirmed, and from then on
+the slot is contested: of its messages, the first to reach a worker wins.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from celery_dblock.beat.entries import Entry
+from celery_dblock.beat.slots import Clocked, Interval, UserWritten
+from celery_dblock.stores.store import Data, Rule
+from celery_dblock.text import shorten
+from celery_dblock.units import DAY, SECOND
+
+T = TypeVar("T")
+
+CLAIM_TIME = 4 * SECOND
+_BATCH = 10
+_MOST_CLAIMS = 100
+_MOST_CONTESTS = 500
+_KEEP = 35 * DAY
+"""How long a record outlasts the slot that it waits for."""
+
+
+class Claim(NamedTuple):
+    slot: int
+    token: str
+    until: int
+    attempt: int
+
+
+class Contest(NamedTuple):
+    slot: int
+    winner: str | None
+    expires: int
+
+
+class Missed(NamedTuple):
+    slot: int
+    slots: int
+    reason: str
+
+
+@dataclass
+class Visit:
+    """What a replica is to do about an entry."""
+
+    now: int
+    claims: list[Claim] = field(default_factory=list)
+    missed: list[Missed] = field(default_factory=list)
+    come_back: int | None = None
+    last: int = 0
+    other_queue: str | None = None
+    is_over: bool = False
+    """A one-off that has been sent, or an entry past its end."""
+    spent_on: int | None = None
+    """The slot of such a one-off."""
+
+
+class Ledger:
+    """A rule's private copy of a record. Fields that it has no name for are kept as they are."""
+
+    def __init__(self, data: Data, now: int) -> None:
+        self.cursor: int = 0
+        """Slots up to here are dealt with. An interval's grid runs through it."""
+        self.sent: int | None = None
+        self.fingerprint = ""
+        self.queue = ""
+        self.spent: list[int] | None = None
+        self.expires = 0
+        vars(self).update(data)
+        self.claims = [Claim(*claim) for claim in data.get("claims", ())]
+        self.contests = [Contest(*contest) for contest in data.get("contests", ()) if contest[2] > now]
+
+
+def key_of(name: str) -> str:
+    return f"beat:{shorten(name)}"
+
+
+def as_rule(change: Callable[..., T], *arguments: Any) -> Rule[T]:
+    """Make a store's rule of ``change(ledger, now, *arguments)``. It writes only if the ledger was changed."""
+
+    def rule(data: Data, now: int) -> tuple[T, Data | None, int]:
+        ledger = Ledger(data, now)
+        before = dict(vars(ledger))
+        verdict = change(ledger, now, *arguments)
+        return verdict, None if vars(ledger) == before else vars(ledger), ledger.expires
+
+    return rule
+
+
+def visit(ledger: Ledger, now: int, entry: Entry, token: str, can_send: bool) -> Visit:
+    """Claim what is due and what others have abandoned. A claim's token is `token` and a number."""
+    result = Visit(now)
+    if not ledger.cursor:
+        if entry.retired:
+            return result
+        _open(ledger, now, entry, result)
+    if can_send:
+        _take_over(ledger, now, token)
+        if not entry.retired and not any(claim.token.startswith(token) for claim in ledger.claims):
+            _claim_due(ledger, now, entry, token, result)
+    # Read back from the record, so that a visit whose reply was lost still finds its claims.
+    result.claims = [claim for claim in ledger.claims if claim.token.startswith(token)]
+    result.last = ledger.cursor
+    over = _is_spent(ledger, entry) or (entry.not_after is not None and now >= entry.not_after)
+    upcoming = None if over or entry.retired else next_slot(ledger, entry)
+    others = [claim.until for claim in ledger.claims if claim not in result.claims]
+    result.come_back = min([*others, *filter(None, [upcoming, None if over else entry.not_after])], default=None)
+    result.is_over = over and not others
+    result.spent_on = ledger.sent if _is_spent(ledger, entry) else None
+    if ledger.expires < max(upcoming or 0, now) + _KEEP // 2:
+        ledger.expires = max(upcoming or 0, now) + _KEEP
+    return result
+
+
+def next_slot(ledger: Ledger, entry: Entry) -> int | None:
+    return entry.timetable.next_after(_starting_point(ledger, entry))
+
+
+def settle(ledger: Ledger, now: int, done: list[Claim], failed: list[Claim]) -> None:
+    """Close the claims that are sent or given up, and leave those that failed for anybody to take soon."""
+    ledger.claims = [
+        claim._replace(until=min(claim.until, now + (claim.attempt - 1) * SECOND)) if claim in failed else claim
+        for claim in ledger.claims
+        if claim not in done
+    ]
+
+
+def arrive(ledger: Ledger, now: int, slot: int, token: str) -> bool | None:
+    """Whether a message that has reached a worker may run, or None if the entry is unknown."""
+    if not ledger.cursor:
+        return None
+    for contest in ledger.contests:
+        if contest.slot == slot:
+            if contest.winner not in (None, token):
+                return False
+            ledger.contests = [other._replace(winner=token) if other is contest else other for other in ledger.contests]
+    ledger.claims = [claim for claim in ledger.claims if claim.slot != slot]
+    return True
+
+
+def _open(ledger: Ledger, now: int, entry: Entry, result: Visit) -> None:
+    ledger.cursor, ledger.fingerprint = now, entry.fingerprint
+    if entry.last_seen and not isinstance(entry.timetable, UserWritten):
+        # The store has lost the record. Another replica may have sent any slot up to now, so only the grid is kept.
+        slots, count = entry.timetable.due(entry.last_seen, now)
+        ledger.cursor = slots[-1] if slots else min(entry.last_seen, now)
+        if slots:
+            result.missed.append(Missed(slots[-1], count, "forgotten"))
+
+
+def _take_over(ledger: Ledger, now: int, token: str) -> None:
+    abandoned = [claim for claim in ledger.claims if claim.until <= now][:_BATCH]
+    for number, claim in enumerate(abandoned):
+        mine = Claim(claim.slot, f"{token}{number:02x}", now + CLAIM_TIME, claim.attempt + 1)
+        ledger.claims = [mine if other is claim else other for other in ledger.claims]
+        others = [contest for contest in ledger.contests if contest.slot != claim.slot]
+        ledger.contests = [*others, Contest(claim.slot, None, now + DAY)][-_MOST_CONTESTS:]
+
+
+def _claim_due(ledger: Ledger, now: int, entry: Entry, token: str, result: Visit) -> None:
+    if _is_spent(ledger, entry) or (entry.not_after is not None and now >= entry.not_after):
+        return
+    slots, count = entry.timetable.due(_starting_point(ledger, entry), now)
+    if not slots:
+        return
+    wanted = list(slots if entry.catchup == "all" and not entry.one_off else slots[-1:])
+    timely = [slot for slot in wanted if entry.one_off or now - slot <= (entry.max_lateness or now)]
+    if skipped := count - len(timely):
+        latest = slots[-len(timely) - 1] if len(timely) < len(slots) else slots[0]
+        result.missed.append(Missed(latest, skipped, "late" if len(timely) < len(wanted) else "catchup"))
+    claimed = timely[:_BATCH]
+    ledger.cursor, ledger.fingerprint = (claimed or slots)[-1], entry.fingerprint
+    if not claimed:
+        return
+    if ledger.queue not in ("", entry.queue):
+        result.other_queue = ledger.queue
+    ledger.sent, ledger.queue, ledger.spent = claimed[-1], entry.queue, entry.one_off
+    ledger.contests = [contest for contest in ledger.contests if contest.slot not in claimed]
+    claims = [*ledger.claims, *(Claim(slot, f"{token}{n:02x}", now + CLAIM_TIME, 1) for n, slot in enumerate(claimed))]
+    ledger.claims = claims[-_MOST_CLAIMS:]
+    result.missed += [Missed(claim.slot, 1, "unsendable") for claim in claims[:-_MOST_CLAIMS]]
+
+
+def _starting_point(ledger: Ledger, entry: Entry) -> int:
+    """The time after which slots are still to be sent."""
+    timetable = entry.timetable
+    if entry.one_off and isinstance(timetable, Clocked):
+        # A row that is enabled is owed its run, however late it was written.
+        return timetable.at - 1
+    floor = entry.not_before - 1
+    if isinstance(timetable, Interval) and ledger.cursor <= floor:
+        return entry.not_before - timetable.period
+    # An edit must not fire for a time at which the old definition was in force.
+    if entry.is_new or ledger.fingerprint != entry.fingerprint:
+        floor = max(floor, entry.loaded_at)
+    if isinstance(timetable, Interval):
+        return ledger.cursor + max(floor - ledger.cursor, 0) // timetable.period * timetable.period
+    return ledger.cursor if isinstance(timetable, UserWritten) else max(ledger.cursor, floor)
+
+
+def _is_spent(ledger: Ledger, entry: Entry) -> bool:
+    if not entry.one_off or not ledger.spent:
+        return False
+    return ledger.spent[0] == entry.one_off[0] and ledger.spent[1] >= entry.one_off[1]

@@ -1,0 +1,106 @@
+"""Publishes slots, and tells a broker that is down from a message that can never be sent."""
+
+import contextlib
+import logging
+import math
+import time
+from typing import Any
+
+from celery import Celery
+from celery.beat import BeatLazyFunc
+from kombu.exceptions import ContentDisallowed, EncodeError, SerializerNotInstalled
+
+from celery_dblock import logs
+from celery_dblock.beat import headers
+from celery_dblock.beat.entries import OPTIONS, Entry
+from celery_dblock.errors import DblockError
+from celery_dblock.units import to_datetime
+
+_RECONNECT_EVERY = 1.0
+_HOPELESS = (
+    AttributeError,
+    ContentDisallowed,
+    DblockError,
+    EncodeError,
+    LookupError,
+    SerializerNotInstalled,
+    TypeError,
+    ValueError,
+)
+
+
+class Unsendable(Exception):
+    """No further try could succeed."""
+
+
+class Sender:
+    def __init__(self, app: Celery) -> None:
+        self._app = app
+        self._producer: Any = None
+        self._failed_at = -math.inf
+
+    def is_ready(self) -> bool:
+        """Whether there is a connection. Without one, nothing should be claimed."""
+        if self._producer is None and time.monotonic() - self._failed_at >= _RECONNECT_EVERY:
+            connection = self._app.connection_for_write()
+            # Without confirms, RabbitMQ's publish succeeds on a connection that is already dead.
+            if connection.transport.driver_type == "amqp":
+                connection.transport_options = {**connection.transport_options, "confirm_publish": True}
+            try:
+                connection.ensure_connection(max_retries=0)
+                self._producer = self._app.amqp.Producer(connection.default_channel, auto_declare=False)
+            except Exception as error:
+                connection.collect()
+                self._failed_at = time.monotonic()
+                _report_outage(error)
+        return self._producer is not None
+
+    def send(self, entry: Entry, slot: int, token: str) -> str | None:
+        """Returns the task's id, or None if the slot should be tried again."""
+        if not self.is_ready():
+            return None
+        message = entry.message
+        try:
+            args = [_evaluated(value) for value in message.args or ()]
+            kwargs = {name: _evaluated(value) for name, value in message.kwargs.items()}
+            options = self._options(entry, slot, token)
+        except Exception as error:
+            raise Unsendable(repr(error)) from error
+        try:
+            if task := self._app.tasks.get(message.task):
+                task.apply_async(args, kwargs, **options)
+            else:
+                self._app.send_task(message.task, args, kwargs, **options)
+        except _HOPELESS as error:
+            raise Unsendable(repr(error)) from error
+        except Exception as error:
+            self.close()
+            _report_outage(error)
+            return None
+        logs.resolve("broker", "broker_recovered", "The broker takes messages again")
+        return str(options["task_id"])
+
+    def close(self) -> None:
+        if (producer := self._producer) is not None:
+            self._producer = None
+            with contextlib.suppress(Exception):
+                producer.connection.collect(socket_timeout=1)
+
+    def _options(self, entry: Entry, slot: int, token: str) -> dict[str, Any]:
+        options = {name: value for name, value in entry.message.options.items() if name not in OPTIONS}
+        ours: dict[str, object] = {"celery_beat_task": True, headers.SLOT: to_datetime(slot).isoformat()}
+        if not entry.every_replica:
+            ours |= {headers.ENTRY: entry.name, headers.TOKEN: token}
+        if entry.catchup == "all":
+            ours[headers.CATCHUP] = "all"
+        # Celery's own retry could deliver one token twice. The ledger retries with a new one.
+        fixed = {"headers": {**(options.get("headers") or {}), **ours}, "producer": self._producer, "retry": False}
+        return {"task_id": token, **options, **fixed}
+
+
+def _evaluated(value: Any) -> Any:
+    return value() if isinstance(value, BeatLazyFunc) else value
+
+
+def _report_outage(error: Exception) -> None:
+    logs.remind("broker", logging.WARNING, "broker_failed", f"Beat cannot publish, and will keep trying: {error!r}")

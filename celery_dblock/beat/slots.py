@@ -1,0 +1,141 @@
+"""Each kind of Celery schedule as a timetable of slots. Times are microseconds by the store's clock."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Sequence
+from datetime import datetime, timedelta, timezone, tzinfo
+from typing import Any
+
+from celery import schedules
+
+from celery_dblock.beat.cron import Cron
+from celery_dblock.errors import ConfigurationError
+from celery_dblock.units import DAY, HOUR, MILLISECOND, MINUTE, SECOND, to_datetime, to_moment
+
+MOST_SLOTS = 1000
+
+
+class Timetable(ABC):
+    definition: str
+    """Equal for timetables that have the same slots."""
+
+    @abstractmethod
+    def next_after(self, last: int) -> int | None:
+        """The slot that follows, if any does."""
+
+    def due(self, last: int, now: int) -> tuple[Sequence[int], int]:
+        """The latest thousand slots after `last` and up to `now`, and how many there are in all."""
+        slots: deque[int] = deque(maxlen=MOST_SLOTS)
+        count, slot = 0, self.next_after(last)
+        while slot is not None and slot <= now:
+            slots.append(slot)
+            count, slot = count + 1, self.next_after(slot)
+        return list(slots), count
+
+
+class Interval(Timetable):
+    def __init__(self, period: int) -> None:
+        self.period = period
+        self.definition = f"every {period}"
+
+    def next_after(self, last: int) -> int:
+        return last + self.period
+
+    def due(self, last: int, now: int) -> tuple[Sequence[int], int]:
+        slots = range(last + self.period, now + 1, self.period)
+        return slots[-MOST_SLOTS:], len(slots)
+
+
+class RelativeInterval(Timetable):
+    """An interval whose slots are rounded down to the whole day, hour or minute."""
+
+    def __init__(self, period: int, zone: tzinfo) -> None:
+        self._period, self._zone = period, zone
+        self.definition = f"about every {period} {zone}"
+
+    def next_after(self, last: int) -> int:
+        if self._period >= DAY:
+            local = to_datetime(last).astimezone(self._zone) + timedelta(microseconds=self._period)
+            slot = to_moment(local.replace(hour=0, minute=0, second=0, microsecond=0, fold=0))
+        else:
+            local = to_datetime(last + self._period).astimezone(self._zone)
+            slot = to_moment(local.replace(minute=0 if self._period >= HOUR else local.minute, second=0, microsecond=0))
+        return slot if slot > last else last + self._period
+
+
+class Crontab(Timetable):
+    def __init__(self, schedule: Any, zone: tzinfo) -> None:
+        fields = (schedule.minute, schedule.hour, schedule.day_of_week, schedule.day_of_month, schedule.month_of_year)
+        minutes, hours, weekdays, days, months = (tuple(sorted(field)) for field in fields)
+        fixed_time = not any(str(field).startswith("*") for field in (schedule._orig_minute, schedule._orig_hour))
+        self._cron = Cron(minutes, hours, weekdays, days, months, fixed_time, zone)
+        self.definition = f"cron {minutes} {hours} {weekdays} {days} {months} {fixed_time} {zone}"
+
+    def next_after(self, last: int) -> int:
+        return self._cron.next_after(last)
+
+
+class Solar(Timetable):
+    def __init__(self, schedule: Any) -> None:
+        self._schedule = schedule
+        self.definition = f"solar {schedule.event} {schedule.lat} {schedule.lon}"
+
+    def next_after(self, last: int) -> int | None:
+        ephem, find = self._schedule.ephem, getattr(self._schedule.cal, self._schedule.method)
+        options = {"use_center": True} if self._schedule.use_center else {}
+        # The result varies a little with where the search starts, so it starts well clear of the last one.
+        for start in range(last + MINUTE, last + 370 * DAY, DAY // 2):
+            with contextlib.suppress(ephem.CircumpolarError):
+                event = find(ephem.Sun(), start=ephem.Date(to_datetime(start).replace(tzinfo=None)), **options)
+                return to_moment(event.datetime().replace(microsecond=0, tzinfo=timezone.utc))
+        return None
+
+
+class Clocked(Timetable):
+    def __init__(self, at: datetime) -> None:
+        self.at = to_moment(at)
+        self.definition = f"at {self.at}"
+
+    def next_after(self, last: int) -> int | None:
+        return self.at if last < self.at else None
+
+
+class UserWritten(Timetable):
+    """It can only say whether it is due, by its host's clock. So its slot is the time at which it said yes."""
+
+    def __init__(self, schedule: Any, zone: tzinfo) -> None:
+        self._schedule, self._zone = schedule, zone
+        self.definition = f"{type(schedule).__module__}.{type(schedule).__qualname__}"
+        self._ask_again = 0
+
+    def next_after(self, last: int) -> int | None:
+        return self._ask_again or None
+
+    def due(self, last: int, now: int) -> tuple[Sequence[int], int]:
+        is_due, seconds = self._schedule.is_due(to_datetime(last).astimezone(self._zone))
+        self._ask_again = now + max(
+            round(float(MINUTE / SECOND if seconds is None else seconds) * SECOND), 10 * MILLISECOND
+        )
+        return ([now], 1) if is_due and now > last else ([], 0)
+
+
+def timetable_of(schedule: Any, zone: tzinfo) -> Timetable:
+    if not hasattr(schedule, "is_due"):
+        raise ConfigurationError(f"its schedule is {schedule!r}: give seconds, a timedelta, a crontab or the like")
+    # A subclass that changes when it is due is user-written, whatever it inherits from.
+    deciders = [getattr(type(schedule), name, None) for name in ("is_due", "remaining_estimate", "remaining_delta")]
+    if any(not method.__module__.startswith(("celery.", "django_celery_beat.")) for method in deciders if method):
+        return UserWritten(schedule, zone)
+    if getattr(schedule, "nowfun", None):
+        zone = schedule.now().tzinfo or zone
+    if isinstance(schedule, schedules.crontab):
+        return Crontab(schedule, zone)
+    if isinstance(schedule, schedules.solar):
+        return Solar(schedule)
+    if hasattr(schedule, "clocked_time"):
+        return Clocked(schedule.clocked_time)
+    period = schedule.run_every // timedelta(microseconds=1)
+    if period <= 0:
+        raise ConfigurationError("its interval is not above zero")
+    return RelativeInterval(period, zone) if schedule.relative and period >= MINUTE else Interval(period)
