@@ -1,0 +1,50 @@
+"""Singleton tasks, cluster-wide rate limits and replicated beat for Celery, on the database you already have."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from celery_dblock import worker
+from celery_dblock.errors import ConfigurationError, DblockError, LeaseLost, LockBusy, StoreUnavailable, TaskDropped
+
+if TYPE_CHECKING:
+    from celery_dblock.locks.lease import Lease
+    from celery_dblock.locks.named import lock
+    from celery_dblock.locks.status import LockStatus
+    from celery_dblock.rows import claim_rows
+    from celery_dblock.tasks.base import SingletonTask, ThrottledTask
+
+__all__ = [
+    "ConfigurationError",
+    "DblockError",
+    "Lease",
+    "LeaseLost",
+    "LockBusy",
+    "LockStatus",
+    "SingletonTask",
+    "StoreUnavailable",
+    "TaskDropped",
+    "ThrottledTask",
+    "claim_rows",
+    "lock",
+]
+
+# Every celery command imports this package, and most need none of these.
+_LAZY = {
+    "Lease": "locks.lease",
+    "LockStatus": "locks.status",
+    "SingletonTask": "tasks.base",
+    "ThrottledTask": "tasks.base",
+    "claim_rows": "rows",
+    "lock": "locks.named",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+        return globals()[name]
+
+
+worker.install()

@@ -1,0 +1,1 @@
+"""What Celery needs: the task classes, their hooks, messages and results."""

@@ -1,0 +1,122 @@
+"""Gets a call its lock, or does with it what its policy says."""
+
+import time
+from datetime import datetime
+from typing import Any
+
+from celery.app.task import Context
+from celery.exceptions import Ignore
+
+from celery_dblock import jitter
+from celery_dblock.beat.headers import CATCHUP, SLOT
+from celery_dblock.errors import StoreUnavailable
+from celery_dblock.locks import acquiring
+from celery_dblock.locks.calls import Call, Refusal, Turn
+from celery_dblock.locks.lease import Holding
+from celery_dblock.stores.connect import store_for
+from celery_dblock.tasks import messages, slot_check
+from celery_dblock.tasks.options import Options
+from celery_dblock.units import SECOND, to_moment
+
+_RESULT_LAG = 5 * SECOND
+"""How long after its release a finished attempt may take to store its result."""
+
+
+class Skipped(Exception):
+    """The call is to end well without running."""
+
+
+def admit(task: Any, options: Options, request: Context | None, key: str) -> Holding | None:
+    """Returns only if the body may run: with its lock, or in an outage and by the user's choice, without.
+
+    There is no request for a direct call.
+    """
+    policy = "drop" if options.on_conflict == "return_none" else options.on_conflict
+    call = Call(options.limits, policy, acquiring.new_owner())
+    outages = 0
+    if request is not None:
+        _describe(call, task, request)
+        if request.headers:
+            outages = _read_headers(call, task, options, request)
+    try:
+        if request is None or request.is_eager:
+            return _admit_in_place(task, options, request, key, call)
+        return _admit_message(task, options, request, key, call, outages)
+    except StoreUnavailable:
+        if options.on_store_error == "run":
+            return None
+        raise
+
+
+def _describe(call: Call, task: Any, request: Context) -> None:
+    call.task_id = request.id
+    call.queues = not request.is_eager
+    if request.retries or request.replaced_task_nesting:
+        call.attempt = f"{request.retries or 0}.{request.replaced_task_nesting or 0}"
+        call.is_retry = call.resumed = bool(request.retries)
+    # Without acks_late, a message that the broker hands back has never started.
+    if task.acks_late and request.delivery_info and request.delivery_info.get("redelivered"):
+        call.resumed = True
+
+
+def _read_headers(call: Call, task: Any, options: Options, request: Context) -> int:
+    """Tell the call what its headers say, and return how many outages it has waited through."""
+    if SLOT in request.headers:
+        slot_check.check(task, request, options.on_store_error)
+        call.slot = to_moment(datetime.fromisoformat(request.headers[SLOT]))
+        if request.headers.get(CATCHUP) == "all":
+            call.resumed = True
+    notes = messages.take_notes(request)
+    call.resumed |= notes.get("resumed", False)
+    call.noted = notes.get("noted", False)
+    call.turn = Turn(*notes["turn"]) if notes.get("turn") else None
+    return int(notes.get("outages", 0))
+
+
+def _admit_in_place(task: Any, options: Options, request: Context | None, key: str, call: Call) -> Holding:
+    outlast_outage = options.on_store_error == "defer"
+    outcome = acquiring.wait_for(store_for(task.app), key, call, task, options.limits.max_delay, outlast_outage)
+    if isinstance(outcome, Holding):
+        return outcome
+    if outcome.action == "defer":
+        raise acquiring.busy(key, outcome)
+    error = _dropped(task, options, call, key, outcome)
+    # `LockedTask.apply` makes a result of it.
+    raise acquiring.busy(key, outcome) if request is None else Ignore(error)
+
+
+def _admit_message(task: Any, options: Options, request: Context, key: str, call: Call, outages: int) -> Holding:
+    store = store_for(task.app)
+    while True:
+        try:
+            outcome = acquiring.try_briefly(store, key, call, task)
+        except StoreUnavailable:
+            if options.on_store_error != "defer":
+                raise
+            outcome = Refusal("defer", "store", None, 0, round(slot_check.outage_delay(outages) * SECOND), call.turn)
+        if isinstance(outcome, Holding):
+            return outcome
+        outages = outages + 1 if outcome.reason == "store" else 0
+        if outcome.action == "drop":
+            messages.end(task, request, _dropped(task, options, call, key, outcome))
+        if outcome.action == "discard":
+            if not messages.result_is_missing(task, request):
+                messages.dropped(task, call.task_id, key, outcome.reason, None, 0)
+                raise Ignore
+            # The original may have been killed between its release and its result, and somebody waits for that.
+            call.resumed, call.rerun = True, outcome.delay > _RESULT_LAG
+            if call.rerun:
+                continue
+            outcome = Refusal("defer", "copy", call.task_id, 0, SECOND)
+        delay = min(outcome.delay, options.limits.max_delay) / SECOND
+        notes = {"resumed": call.resumed, "noted": call.noted, "turn": call.turn, "outages": outages}
+        messages.defer(task, request, delay, notes, key=key, reason=outcome.reason, holder=outcome.holder)
+        # This process has the only copy of the call, so it waits here.
+        time.sleep(jitter.around(1))
+
+
+def _dropped(task: Any, options: Options, call: Call, key: str, refusal: Refusal) -> Exception:
+    error = messages.dropped(task, call.task_id, key, refusal.reason, refusal.holder, refusal.retry_after / SECOND)
+    if options.on_conflict == "return_none":
+        raise Skipped
+    return error

@@ -1,0 +1,150 @@
+"""Makes one key of one call, however it is spelled, and on either side of the serializer."""
+
+import contextlib
+import inspect
+import json
+import re
+import sys
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from kombu.utils.json import JSONEncoder
+
+from celery_dblock.errors import ConfigurationError
+from celery_dblock.text import digest, shorten
+
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+# Text that reads as no other JSON value needs no quotes, which keeps keys easy to type.
+_BARE = re.compile(r"(?!(?:true|false|null|NaN|Infinity)\Z)[A-Za-z_][\w.@/-]*", re.ASCII)
+_spell = json.JSONEncoder(separators=(",", ":"), sort_keys=True, check_circular=False).encode
+
+
+class KeyMaker:
+    def __init__(self, task: Any, lock_name: str, lock_key: object) -> None:
+        self.lock_name = lock_name
+        self._task_name = task.name
+        self._signature = inspect.signature(task.run)
+        self._models = _pydantic_models(task.run)
+        self._text_keys = task.serializer == "json"
+        parameters = self._signature.parameters
+        is_simple = all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters.values())
+        self._simple_names = tuple(parameters) if is_simple else None
+
+        self._function: Callable[..., object] | None = lock_key if callable(lock_key) else None
+        self._names = None if self._function or lock_key == "*" else self._checked_names(lock_key)
+        self.merges_distinct_calls = lock_key != "*" and not set(parameters) <= set(self._names or ())
+
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        if self._names == () or not (self._signature.parameters or self._function):
+            return shorten(self.lock_name)
+        arguments = self._bind(args, kwargs)
+        if self._function:
+            values = self._ask_function(self._function, arguments)
+        elif self._names:
+            values = [arguments[name] for name in self._names]
+        else:
+            # Only a digest, since arguments can be secret.
+            return shorten(f"{self.lock_name}:#{digest(_spell(self._checked_plain(arguments)))}")
+        words = (
+            value if isinstance(value, str) and _BARE.fullmatch(value) else _spell(value)
+            for value in self._checked_plain(values)
+        )
+        return shorten(f"{self.lock_name}:{','.join(words)}")
+
+    def _checked_names(self, lock_key: object) -> tuple[str, ...]:
+        names = [lock_key] if isinstance(lock_key, str) and lock_key else [] if lock_key == "" else lock_key
+        problem = f"Task {self._task_name}: lock_key={lock_key!r} is not valid"
+        if not isinstance(names, list | tuple):
+            raise ConfigurationError(f'{problem}: give "*", a parameter\'s name, a list of names, or a function')
+        for name in names:
+            if not isinstance(name, str) or name not in self._signature.parameters:
+                known = ", ".join(self._signature.parameters) or "none"
+                raise ConfigurationError(f"{problem}: {name!r} is no parameter of the task, which has {known}")
+        return tuple(names)
+
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        if not kwargs and self._simple_names is not None and len(args) == len(self._simple_names):
+            arguments = dict(zip(self._simple_names, args, strict=True))
+        else:
+            bound = self._signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            arguments = dict(bound.arguments)
+        for name, model in self._models.items():
+            # The caller has a model where the worker has a raw dict. If it is invalid, the task will say so.
+            if isinstance(arguments.get(name), dict):
+                with contextlib.suppress(ValueError):
+                    arguments[name] = model.model_validate(arguments[name])
+        return arguments
+
+    def _ask_function(self, function: Callable[..., object], arguments: dict[str, Any]) -> Sequence[object]:
+        bound = inspect.BoundArguments(self._signature, arguments)
+        args, kwargs = bound.args, bound.kwargs
+        try:
+            inspect.signature(function).bind(*args, **kwargs)
+        except TypeError:
+            # Such as ``lambda tenant, **rest: tenant``.
+            args, kwargs = (), {**dict(zip(self._signature.parameters, args, strict=False)), **kwargs}
+        except ValueError:
+            pass  # A built-in that has no signature.
+        return [function(*args, **kwargs)]
+
+    def _checked_plain(self, value: object) -> Any:
+        try:
+            return _plain(value, self._text_keys)
+        except (TypeError, RecursionError) as error:
+            raise ConfigurationError(
+                f"Task {self._task_name}: an argument cannot be part of a key ({error}): leave it out with lock_key"
+            ) from None
+
+
+def _plain(value: Any, text_keys: bool) -> Any:
+    """The value as JSON would hold it. What JSON lacks is tagged with its kind, under a key that no dict gets."""
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, Mapping):
+        return {_dict_key(key, text_keys): _plain(item, text_keys) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, text_keys) for item in value]
+    if isinstance(value, str | int | float):
+        return json.loads(_spell(value))
+    if isinstance(value, set | frozenset):
+        return {"$set": sorted(_spell(_plain(item, text_keys)) for item in value)}
+    if isinstance(value, type) or inspect.isroutine(value):
+        return {"$name": f"{value.__module__}.{value.__qualname__}"}
+    if hasattr(value, "model_dump"):
+        return _plain(value.model_dump(mode="json"), text_keys)
+    try:
+        encoded = JSONEncoder().default(value)
+    except TypeError:
+        # Only pickle can carry it, so it is told apart by what pickle would keep.
+        recipe = value.__reduce_ex__(4)
+        parts = recipe if isinstance(recipe, str) else [*recipe[:3], *(list(rest or ()) for rest in recipe[3:5])]
+        return {"$object": _plain(parts, text_keys=False)}
+    if isinstance(encoded, dict) and encoded.keys() == {"__type__", "__value__"}:
+        return {f"${encoded['__type__']}": _plain(encoded["__value__"], text_keys)}
+    return _plain(encoded, text_keys)
+
+
+def _dict_key(key: Any, text_keys: bool) -> str:
+    plain = _plain(key, text_keys)
+    if isinstance(plain, str):
+        return f"${plain}" if plain.startswith("$") else plain
+    # The JSON serializer turns other keys into text.
+    return _spell(plain) if text_keys else f"$key:{_spell(plain)}"
+
+
+def _pydantic_models(run: Callable[..., object]) -> dict[str, Any]:
+    if (pydantic := sys.modules.get("pydantic")) is None:
+        return {}
+    try:
+        hints = typing.get_type_hints(inspect.unwrap(run))
+    except (NameError, TypeError):
+        hints = getattr(inspect.unwrap(run), "__annotations__", {})
+    return {
+        name: kind
+        for name, hint in hints.items()
+        for kind in (hint, *typing.get_args(hint))
+        if hasattr(kind, "model_validate") and isinstance(kind, type) and issubclass(kind, pydantic.BaseModel)
+        if kind is hint or type(None) in typing.get_args(hint)
+    }

@@ -1,0 +1,134 @@
+"""A task's ``lock_*`` options, checked."""
+
+import difflib
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from celery_dblock.errors import ConfigurationError
+from celery_dblock.locks.calls import Limits, parse_concurrency
+from celery_dblock.settings import checked, one_of, parse_on_store_error, parse_ttl, read_settings, suggestion
+from celery_dblock.tasks.keys import KeyMaker
+from celery_dblock.units import parse_duration, parse_rate
+
+
+def _parse_name(value: object) -> str:
+    if not isinstance(value, str) or not value:
+        raise ValueError("give the lock a name, as text")
+    return value
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "lock_concurrency": parse_concurrency,
+    "lock_interval": parse_duration,
+    "lock_rate": parse_rate,
+    "lock_key": lambda value: value,
+    "lock_name": _parse_name,
+    "lock_on_conflict": one_of("drop", "return_none", "defer", "coalesce"),
+    "lock_ttl": parse_ttl,
+    "lock_on_store_error": parse_on_store_error,
+    "lock_unique": one_of(False, True, "raise"),
+    "lock_unique_ttl": parse_duration,
+    "lock_debounce": parse_duration,
+    "lock_debounce_max": parse_duration,
+}
+_REQUIRED = ("lock_key", "lock_on_conflict", "lock_unique", "lock_unique_ttl")
+
+_FOREIGN = {
+    "once": "celery-once: use lock_unique, and lock_key for its keys",
+    "unique_on": "celery-singleton: use lock_key",
+    "raise_on_duplicate": 'celery-singleton: use lock_unique="raise"',
+    "lock_expiry": "celery-singleton: remove it, as leases renew themselves (see lock_ttl and lock_unique_ttl)",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    limits: Limits
+    keys: KeyMaker
+    on_conflict: str
+    on_store_error: str
+    unique: bool | str
+
+
+def read_options(task: Any) -> Options:
+    def reject(problem: str) -> NoReturn:
+        raise ConfigurationError(f"Task {task.name}: {problem}")
+
+    _check_names(task, reject)
+    given = {name: _parsed(task, name) for name in _PARSERS}
+    settings = read_settings(task.app)
+    options = Options(
+        limits=Limits(
+            concurrency=given["lock_concurrency"],
+            interval=given["lock_interval"],
+            rate=given["lock_rate"],
+            ttl=given["lock_ttl"] or settings.ttl,
+            debounce=given["lock_debounce"],
+            debounce_max=given["lock_debounce_max"],
+            unique_ttl=given["lock_unique_ttl"],
+            max_delay=settings.max_delay,
+        ),
+        keys=KeyMaker(task, given["lock_name"] or task.name, given["lock_key"]),
+        on_conflict=given["lock_on_conflict"],
+        on_store_error=given["lock_on_store_error"] or settings.on_store_error,
+        unique=given["lock_unique"],
+    )
+    _check_combination(task, options, reject)
+    _check_nothing_is_discarded_by_default(task, options, reject)
+    return options
+
+
+def _parsed(task: Any, name: str) -> Any:
+    # A function among a class's attributes would come back as a bound method.
+    value = inspect.getattr_static(task, name)
+    if not inspect.isfunction(value):
+        value = getattr(task, name)
+    if value is None and name not in _REQUIRED:
+        return None
+    return checked(f"Task {task.name}: {name}={value!r}", value, _PARSERS[name])
+
+
+def _check_names(task: Any, reject: Callable[[str], NoReturn]) -> None:
+    for name in dir(task):
+        if name in _FOREIGN:
+            reject(f"{name} is an option of {_FOREIGN[name]}")
+        if name.lower().startswith("lock_") and name not in _PARSERS and name != "lock_status":
+            # A class may have methods of its own with such names.
+            is_method = inspect.isroutine(inspect.getattr_static(task, name))
+            if not is_method or difflib.get_close_matches(name, _PARSERS, cutoff=0.75):
+                reject(f"there is no option {name}: {suggestion(name, _PARSERS)}")
+
+
+def _check_combination(task: Any, options: Options, reject: Callable[[str], NoReturn]) -> None:
+    limits = options.limits
+    if not (limits.concurrency or limits.interval or limits.rate or limits.debounce or options.unique):
+        reject("it limits nothing: set lock_rate, lock_concurrency or lock_interval")
+    if limits.debounce and options.unique:
+        reject("lock_debounce keeps the last call and lock_unique the first: remove one of them")
+    if limits.debounce_max and not limits.debounce:
+        reject("lock_debounce_max has no effect alone: set lock_debounce")
+    if limits.debounce and limits.debounce_max and limits.debounce_max < limits.debounce:
+        reject("lock_debounce_max is shorter than lock_debounce: raise it")
+    if options.unique is True and str(task.app.conf.result_backend).startswith("rpc"):
+        reject('lock_unique=True shares a result, which the rpc:// backend cannot: use "raise", or another backend')
+
+
+def _check_nothing_is_discarded_by_default(task: Any, options: Options, reject: Callable[[str], NoReturn]) -> None:
+    defaults = next(kind for kind in type(task).__mro__ if "_gives_defaults" in vars(kind))
+    above = (task, *type(task).__mro__[: type(task).__mro__.index(defaults)])
+    chosen = {name for place in above for name in vars(place)}
+    if "lock_key" not in chosen:
+        remedy = 'set lock_key to "*" for equal arguments, to some of their names, or to [] for any call'
+        if options.limits.debounce:
+            reject(f"lock_debounce must be told which calls replace each other: {remedy}")
+        if defaults.lock_key != "*" and (options.unique or options.on_conflict == "coalesce"):  # type: ignore[attr-defined]
+            option = "lock_unique" if options.unique else 'lock_on_conflict="coalesce"'
+            reject(f"{option} must be told which calls are the same: {remedy}")
+    decided = "lock_on_conflict" in chosen or options.unique or options.limits.debounce
+    if options.on_conflict == "drop" and not decided and (task.lock_name or options.keys.merges_distinct_calls):
+        cause = "lock_name shares the lock with other tasks" if task.lock_name else "lock_key leaves out an argument"
+        reject(
+            f'{cause}, so distinct work would be dropped: set lock_on_conflict to "defer", or to "drop" if you mean it'
+        )
