@@ -1,0 +1,79 @@
+"""``check``: finds what is wrong, and names the remedy."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+import click
+from celery import Celery
+
+from celery_dblock.cli.entries import load_entries
+from celery_dblock.cli.output import print_json, say
+from celery_dblock.errors import ConfigurationError, StoreUnavailable
+from celery_dblock.locks.acquiring import new_owner
+from celery_dblock.stores.connect import store_for
+from celery_dblock.stores.store import Store
+from celery_dblock.tasks import startup
+from celery_dblock.units import SECOND
+
+# The first whose pattern is in the driver's message applies.
+_REMEDIES = {
+    r"read.?only": "it is a read-only replica: point dblock_backend at the primary",
+    r"command denied|permission denied|noperm|no permissions": (
+        "grant SELECT, INSERT, UPDATE and DELETE on the table, and CREATE or else run the DDL of `dblock schema`; "
+        "in Redis, grant the commands that docs/stores.md lists"
+    ),
+    r"access denied|authenticat|password|wrongpass|noauth": "correct the user and password, or grant them access",
+    r"unknown database|database \S+ does not exist|unable to open": "create the database, or correct its name",
+    r"no such table|n[o']t exist": "run the DDL of `dblock schema`, or set dblock_create_table = True",
+    r"certificate|ssl": "correct the TLS settings, such as ssl_ca_certs, in dblock_backend_options",
+    r"": "check that it runs, and that this host can reach its address",
+}
+
+
+def check(app: Celery, as_json: bool) -> None:
+    store = store_for(app)
+    problems = [*_store_problems(store), *_task_problems(app), *load_entries(app)[1]]
+    if as_json:
+        print_json({"store": store.backend.label, "problems": problems})
+    elif problems:
+        for problem in problems:
+            say(f"Error: {problem}", err=True)
+    else:
+        tasks = len(list(startup.locked_tasks(app)))
+        say(f"The store {store.backend.label} works, and the options of {tasks} locked task(s) are valid.")
+    if problems:
+        raise click.exceptions.Exit(1)
+
+
+def _store_problems(store: Store) -> Iterator[str]:
+    key = f"check:{new_owner()}"
+    try:
+        for _ in ("insert", "update"):
+            record = store.update(key, lambda data, now: (None, {"checked": now}, now + SECOND))[1]
+        store.retrying(lambda link: link.page(b"check", None))
+        store.retrying(lambda link: link.delete([(b"check", record)]))
+        yield from store.retrying(lambda link: link.warnings())
+    except StoreUnavailable as error:
+        cause = str(error).partition(" is unavailable: ")[2]
+        remedy = next(remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, cause, re.IGNORECASE))
+        yield f"{error}. Remedy: {remedy}"
+
+
+def _task_problems(app: Celery) -> Iterator[str]:
+    yield from startup.forgotten_bases(app)
+    sharers: dict[str, dict[str, object]] = defaultdict(dict)
+    for task in startup.locked_tasks(app):
+        try:
+            options = task._options
+        except ConfigurationError as error:
+            yield str(error)
+        else:
+            limits = options.limits
+            sharers[options.keys.lock_name][task.name] = (limits.concurrency, limits.interval, limits.rate)
+    for name, limits_of in sharers.items():
+        if len(set(limits_of.values())) > 1:
+            yield (
+                f"Tasks {', '.join(sorted(limits_of))} share the lock {name} with conflicting limits: "
+                "give them the same lock_concurrency, lock_interval and lock_rate"
+            )

@@ -1,0 +1,106 @@
+"""``list``, ``show`` and ``release``."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+
+import click
+from celery import Celery
+
+from celery_dblock.cli.output import clock, print_json, print_json_array, print_table, say
+from celery_dblock.locks import status
+from celery_dblock.locks.state import LockState
+from celery_dblock.logs import explain
+from celery_dblock.stores.connect import store_for
+from celery_dblock.text import printable, shorten
+from celery_dblock.units import to_datetime
+
+
+@dataclasses.dataclass(frozen=True)
+class Hindrance:
+    reason: str
+    holder: str | None
+    until: datetime
+
+
+def list_locks(app: Celery, prefix: str, as_json: bool, watch: bool) -> None:
+    def print_once() -> None:
+        locks = status.locks_in_force(store_for(app), prefix)
+        if as_json:
+            print_json_array(locks)
+        else:
+            headings = ("Key", "Task", "Host", "Pid", "Since", "Lease ends", "Next start")
+            print_table(headings, _rows(locks), "No lock is in force.")
+
+    if not watch:
+        return print_once()
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:
+            if not as_json:
+                click.clear()
+            print_once()
+            time.sleep(1)
+    return None
+
+
+def _rows(locks: Iterable[status.LockStatus]) -> Iterator[list[str]]:
+    for lock in locks:
+        held = [[h.task_id or "-", h.host, str(h.pid), clock(h.since), clock(h.expires)] for h in lock.holders]
+        for cells in held or [["-"] * 5]:
+            yield [lock.key, *cells, clock(lock.next_start)]
+
+
+def show(app: Celery, key: str, as_json: bool) -> None:
+    key = shorten(key)
+    state, now = status.read_state(store_for(app), key)
+    lock, hindrances = status.status_of(key, state, now), list(_hindrances(state, now))
+    if as_json:
+        return print_json({**vars(lock), "refusals": hindrances})
+    say(f"{key}: a call would be refused now." if hindrances else f"{key}: a call could start now.")
+    for hindrance in hindrances:
+        until = "unless it is renewed, until" if hindrance.reason == "held" else "until"
+        say(f"  {explain(hindrance.reason, hindrance.holder)}, {until} {clock(hindrance.until)}")
+    for holder in lock.holders:
+        say(f"  holder: task {holder.task_id or '-'} on {holder.host}, pid {holder.pid}, since {clock(holder.since)}")
+    if state.line and state.line.next_turn > now:
+        say(f"  deferred calls have turns until {clock(to_datetime(state.line.next_turn))}")
+    if not vars(state):
+        say("  nothing is on record for this key; `dblock list` shows how keys are spelled")
+    return None
+
+
+def _hindrances(state: LockState, now: int) -> Iterator[Hindrance]:
+    """Judged by the limits of the calls that wrote the record."""
+    live = state.live_holders(now)
+    if any(holder.limit and len(live) >= holder.limit for holder in live):
+        yield Hindrance("held", live[0].task_id, to_datetime(min(live).expires))
+    for reason, until in status.time_limits(state, now).items():
+        yield Hindrance(
+            reason, state.start.task_id if state.start and reason == "interval" else None, to_datetime(until)
+        )
+    for reason, mark in (("queued", state.queued), ("coalesced", state.pending)):
+        if mark:
+            yield Hindrance(reason, mark.task_id, to_datetime(mark.expires))
+    if state.burst and state.burst.began and state.burst.due > now:
+        yield Hindrance("debounce", state.burst.task_id, to_datetime(state.burst.due))
+
+
+def release(app: Celery, key: str, reset: bool, yes: bool, as_json: bool) -> None:
+    store, key = store_for(app), shorten(key)
+    state, now = status.read_state(store, key)
+    if vars(state) and not yes:
+        for holder in state.live_holders(now):
+            say(f"Task {holder.task_id or '-'} on {holder.host} will go on running, and may be overlapped.", err=True)
+        click.confirm(f"{'Reset' if reset else 'Release'} {printable(key)}?", abort=True, err=True)
+    freed = bool(vars(state)) and status.free(store, key, reset)
+    if as_json:
+        print_json({"key": key, "released": freed})
+    elif freed:
+        say(f"Released {key}.")
+    else:
+        say(f"Nothing holds {key}; `dblock list` shows how keys are spelled.")
+    if not (reset or as_json) and (limits := status.time_limits(state, now)):
+        until = clock(to_datetime(max(limits.values())))
+        say(f"Its {' and '.join(limits)} still stands until {until}; --reset forgets that.")

@@ -1,0 +1,61 @@
+"""Tables for people and JSON for scripts. Users' text is printed as text."""
+
+import dataclasses
+import itertools
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from celery_dblock.text import printable
+
+_ROWS_AT_ONCE = 200
+
+
+def say(line: str, err: bool = False) -> None:
+    click.echo(printable(line), err=err)
+
+
+def clock(moment: datetime | None) -> str:
+    return "-" if moment is None else moment.strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def print_json(value: object) -> None:
+    click.echo(_json(value))
+
+
+def print_json_array(items: Iterable[object]) -> None:
+    # Nothing is printed before the first item is there, so a store that is down leaves no half of an array.
+    opener = "["
+    for item in items:
+        sys.stdout.write(opener + _json(item))
+        opener = ", "
+    click.echo("[]" if opener == "[" else "]")
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], if_empty: str) -> None:
+    """Prints as the rows come, so that a long list needs no more memory than a short one."""
+    # In a pipe, a key that was folded could not be copied or searched for.
+    console = Console() if sys.stdout.isatty() else Console(width=10_000)
+    remaining, is_first = iter(rows), True
+    while batch := list(itertools.islice(remaining, _ROWS_AT_ONCE)):
+        table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
+        for row in batch:
+            table.add_row(*(Text(printable(cell)) for cell in row))
+        console.print(table)
+        is_first = False
+    if is_first:
+        say(if_empty)
+
+
+def _json(value: object) -> str:
+    def plain(item: Any) -> object:
+        return item.isoformat() if isinstance(item, datetime) else dataclasses.asdict(item)
+
+    return json.dumps(value, default=plain)
