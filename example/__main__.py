@@ -1,0 +1,49 @@
+"""The demo: real workers and beats, a storm of triggers, two kills, and a timeline of what happened."""
+
+import argparse
+import os
+import signal
+import sys
+import tempfile
+
+from kombu.exceptions import OperationalError
+from rich.console import Console
+
+from celery_dblock import DblockError
+from example.demo import journal, report
+from example.demo.cluster import Cluster
+from example.demo.story import Story
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m example", description=__doc__)
+    parser.add_argument("--backend", metavar="URL", help="the store for locks (default: an SQLite file)")
+    parser.add_argument("--broker", metavar="URL", help="the broker (default: an SQLite file)")
+    arguments = parser.parse_args()
+    console = Console(highlight=False, markup=False)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+
+    with tempfile.TemporaryDirectory(prefix="dblock-demo-") as folder, Cluster(folder) as cluster:
+        os.environ["EXAMPLE_BACKEND"] = arguments.backend or f"sqlite:///{folder}/locks.sqlite"
+        os.environ["EXAMPLE_BROKER"] = arguments.broker or f"sqla+sqlite:///{folder}/broker.sqlite"
+        os.environ["EXAMPLE_NAME"] = os.path.basename(folder)
+        story = Story(cluster, console)
+        story.start()
+        story.play()
+        notes = journal.read(folder)
+
+    console.print("", *report.timeline(notes), "", sep="\n")
+    verdicts = list(report.promises(notes, story.triggers))
+    for promise, kept in verdicts:
+        console.print(f"{'kept  ' if kept else 'BROKEN'}  {promise}", style="green" if kept else "bold red")
+    return 0 if all(kept for _, kept in verdicts) else 1
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (DblockError, OperationalError, RuntimeError) as error:
+        sys.exit(f"The demo failed: {error}")

@@ -1,0 +1,1 @@
+"""The demo's machinery. None of it is needed to use celery-dblock."""

@@ -1,0 +1,46 @@
+"""Starts the demo's workers and beats, and leaves none behind."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+
+class Cluster(contextlib.AbstractContextManager):
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self.processes = {}
+
+    def start(self, name, *arguments):
+        paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        with (self.folder / f"{name}.log").open("w") as log:
+            self.processes[name] = subprocess.Popen(
+                [sys.executable, "-m", "celery", "-A", "example.tasks", *arguments, "--loglevel", "INFO"],
+                cwd=self.folder,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def has_said(self, name, text):
+        log = (self.folder / f"{name}.log").read_text(errors="replace")
+        if self.processes[name].poll() is not None:
+            raise RuntimeError(f"{name} has exited:\n{log[-2000:]}")
+        return text in log
+
+    def kill(self, name):
+        process = self.processes.pop(name)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+    def __exit__(self, *_):
+        # A second Ctrl-C must not cut the clean-up short.
+        before = signal.signal(signal.SIGINT, signal.SIG_IGN)
+        for name in list(self.processes):
+            self.kill(name)
+        signal.signal(signal.SIGINT, before)
