@@ -1,0 +1,54 @@
+"""Source for projects with schedules, and faults to put in a beat's way."""
+
+import itertools
+from datetime import datetime
+
+FAULTS = """
+from celery_dblock.beat.sender import Sender
+real_send = Sender.send
+
+def send(self, entry, slot, token):
+    # Whichever replica takes the file suffers the fault that it names, once.
+    try:
+        os.rename(journal.folder / "fault", taken := journal.folder / token)
+    except FileNotFoundError:
+        return real_send(self, entry, slot, token)
+    fault = taken.read_text()
+    journal.note("fault", fault=fault)
+    if fault == "failed publish":
+        self._producer.publish = lambda *_, **__: os.read(-1, 1)
+    elif fault == "stall":
+        journal.wait_at("stall")
+    result = None if fault == "kill before publish" else real_send(self, entry, slot, token)
+    if fault.startswith("kill"):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return result
+
+Sender.send = send
+"""
+
+SKEW = """
+if skew := os.environ.get("SKEW"):
+    import time_machine
+    time_machine.travel(time.time() + float(skew)).start()
+"""
+
+
+def every(seconds, task="job", name="entry", kwargs=None, **options):
+    entry = {"task": task, "schedule": seconds, "kwargs": kwargs or {}, "options": options}
+    return f"\napp.conf.beat_schedule[{name!r}] = {entry!r}\n"
+
+
+def inject(project, fault):
+    before = len(project.notes("fault"))
+    (project.folder / "next-fault").write_text(fault)
+    (project.folder / "next-fault").rename(project.folder / "fault")
+    project.wait("fault", before + 1)
+
+
+def slots_run(project, **wanted):
+    return sorted(datetime.fromisoformat(note["slot"]) for note in project.notes("start", **wanted))
+
+
+def gaps(slots):
+    return [(later - earlier).total_seconds() for earlier, later in itertools.pairwise(slots)]

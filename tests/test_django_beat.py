@@ -1,0 +1,140 @@
+"""django-celery-beat's tables, on three real replicas."""
+
+import json
+import subprocess
+import sys
+import textwrap
+from datetime import datetime
+
+import pytest
+import sqlalchemy as sa
+
+from tests.support.beats import FAULTS, every, gaps, inject, slots_run
+from tests.support.processes import wait_for
+from tests.support.project import job
+
+PREAMBLE = """
+import django
+django.setup()
+from datetime import timedelta
+from django.utils.timezone import now
+from django_celery_beat.models import *
+
+def add(name, seconds=None, **fields):
+    if seconds:
+        fields["interval"] = IntervalSchedule.objects.create(every=seconds, period="seconds")
+    return PeriodicTask.objects.create(name=name, task="job", args=f'["{name}"]', **fields)
+
+def at(seconds):
+    return ClockedSchedule.objects.create(clocked_time=now() + timedelta(seconds=seconds))
+
+def edit(name, **fields):
+    row = PeriodicTask.objects.get(name=name)
+    vars(row).update(fields)
+    row.save()
+"""
+
+
+class Site:
+    def __init__(self, make_project, url):
+        self.project = p = make_project(
+            job(base=None) + every(1, name="coded", kwargs={"key": "coded"}, dblock_catchup="all") + FAULTS
+        )
+        self.engine = sa.create_engine(url, poolclass=sa.NullPool)
+        database = {"ENGINE": "django.db.backends.postgresql", "USER": "postgres", "HOST": "127.0.0.1"}
+        database |= {"PORT": self.engine.url.port, "NAME": self.engine.url.database}
+        settings = f"SECRET_KEY = 'x'\nINSTALLED_APPS = ['django_celery_beat']\nDATABASES = {{'default': {database}}}\n"
+        (p.folder / "site_settings.py").write_text(settings)
+        p.env["DJANGO_SETTINGS_MODULE"] = "site_settings"
+        self.admin("from django.core.management import call_command\ncall_command('migrate')")
+        p.worker()
+        self.beats = p.beats(3, "dblock-django")
+
+    def admin(self, code):
+        command = [sys.executable, "-c", PREAMBLE + textwrap.dedent(code)]
+        done = subprocess.run(command, env=self.project.env, capture_output=True, text=True, timeout=120)
+        assert done.returncode == 0, done.stderr
+
+    def row(self, name):
+        with self.engine.connect() as connection:
+            query = sa.text("SELECT * FROM django_celery_beat_periodictask WHERE name = :name")
+            return connection.execute(query, {"name": name}).one()
+
+    def runs(self, name):
+        return slots_run(self.project, key=name)
+
+    def let_slots_pass(self, count=3):
+        self.project.wait("start", len(self.runs("coded")) + count, key="coded")
+
+
+@pytest.fixture(scope="module")
+def site(shared_project, servers):
+    return Site(shared_project, servers.url("postgresql"))
+
+
+@pytest.mark.oldest
+def test_each_one_off_fires_once_is_counted_and_can_be_armed_again(site):
+    site.admin("""
+        for number in range(5):
+            add(f"soon {number}", clocked=at(2), one_off=True)
+        add("past", clocked=at(-3600), one_off=True)
+        add("interval", 1, one_off=True)
+    """)
+    names = [*(f"soon {number}" for number in range(5)), "past", "interval"]
+    wait_for(lambda: all(site.runs(name) and not site.row(name).enabled for name in names))
+    site.admin("edit('past', enabled=True)")
+    wait_for(lambda: len(site.runs("past")) == 2 and not site.row("past").enabled)
+    site.let_slots_pass()
+    for name in names:
+        assert len(site.runs(name)) == site.row(name).total_run_count == (2 if name == "past" else 1)
+
+
+def test_each_run_is_counted_once_and_an_expired_row_is_disabled(site):
+    site.admin("add('bounded', 1, start_time=now() + timedelta(seconds=3), expires=now() + timedelta(seconds=7.5))")
+    wait_for(lambda: not site.row("bounded").enabled)
+    site.let_slots_pass()
+    row, sent = site.row("bounded"), [line for line in site.project.logs.splitlines() if " of bounded as " in line]
+    slots = sorted(datetime.fromisoformat(line.split("slot ")[1].split()[0]) for line in sent if "Sent" in line)
+    assert row.total_run_count == len(slots) == len(set(slots)) > 0
+    assert row.last_run_at in slots
+    assert all(row.start_time <= slot < row.expires and (slot - row.start_time).microseconds == 0 for slot in slots)
+
+
+def test_edits_take_effect_on_every_replica(site):
+    site.admin("add('edited', 1)")
+    site.project.wait("start", key="edited")
+    site.admin("""edit('edited', args='["changed"]')""")
+    site.project.wait("start", key="changed")
+    site.admin("edit('edited', enabled=False)")
+    site.let_slots_pass(5)
+    before = site.runs("edited") + site.runs("changed")
+    site.let_slots_pass()
+    assert site.runs("edited") + site.runs("changed") == before
+    assert min(gaps(sorted(before))) >= 1
+
+
+def test_a_broken_row_blocks_no_other_and_the_command_shows_distant_crontabs(site):
+    site.admin("""
+        add('broken', 1, kwargs='{')
+        hour = str((now().hour + 12) % 24)
+        add('distant', crontab=CrontabSchedule.objects.create(minute='0', hour=hour, timezone='UTC'))
+    """)
+    wait_for(lambda: "Entry broken is not scheduled" in site.project.logs)
+    site.let_slots_pass()
+    env = {"CELERY_BEAT_SCHEDULER": "dblock-django"}
+    site.project.path.write_text(site.project.path.read_text() + "app.conf.beat_scheduler = 'dblock-django'\n")
+    entries = {
+        entry["name"]: entry
+        for entry in json.loads(site.project.celery("dblock", "schedule", "--json", env=env).stdout)
+    }
+    assert (len(entries["distant"]["next"]), entries["distant"]["last"]) == (1, None)
+    assert entries["coded"]["last"]
+
+
+def test_a_one_off_survives_the_death_of_the_replica_that_claimed_it(project, servers):
+    site = Site(project, servers.url("postgresql"))
+    site.admin("edit('coded', enabled=False)\nadd('once', clocked=at(6), one_off=True)")
+    wait_for(lambda: site.row("once").date_changed.timestamp() + 3 < datetime.now().timestamp())
+    inject(site.project, "kill before publish")
+    wait_for(lambda: site.runs("once") and not site.row("once").enabled)
+    assert (len(site.runs("once")), site.row("once").total_run_count) == (1, 1)

@@ -1,0 +1,109 @@
+"""The demo, the examples, and the README's code."""
+
+import os
+import re
+import signal
+import sys
+
+import psutil
+import pytest
+import sqlalchemy as sa
+from celery import Celery
+
+from example import accounts, outbox
+from example.demo import report
+from tests.support.processes import Process, wait_for
+from tests.support.project import ROOT
+
+
+@pytest.fixture
+def demo(tmp_path, cleanup):
+    def start(*arguments):
+        process = Process([sys.executable, "-m", "example", *arguments], tmp_path / "log", cwd=ROOT)
+        cleanup.callback(process.kill)
+        return process
+
+    return start
+
+
+def assert_gone(processes):
+    def is_running(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    assert len(processes) >= 5
+    wait_for(lambda: not any(map(is_running, processes)))
+
+
+@pytest.mark.parametrize("on_servers", [False, True])
+def test_the_demo_keeps_its_promises_and_leaves_no_process(demo, servers, on_servers):
+    process = demo(*(["--backend", servers.url("mariadb"), "--broker", servers.url("redis")] if on_servers else []))
+    process.wait_for_log("Triggering")
+    children = process.children()
+    assert process.popen.wait(180) == 0, process.log
+    assert process.log.count("kept  ") == 5
+    assert_gone(children)
+
+
+def test_ctrl_c_leaves_no_process(demo):
+    process = demo()
+    process.wait_for_log("Triggering")
+    children = process.children()
+    process.signal(signal.SIGINT)
+    assert process.popen.wait(60) == 130
+    assert "Traceback" not in process.log
+    assert_gone(children)
+
+
+def test_the_demo_notices_broken_promises():
+    runs = [("started", 0), ("started", 1), ("ended", 2)]
+    notes = [{"event": e, "task": "rebuild_index", "id": at, "at": at, "token": at * 1e6} for e, at in runs]
+    notes += [{"event": "started", "task": "export", "id": 9, "at": 2}]
+    notes += [{"event": "killed", "task": task, "id": 9, "at": 3} for task in ("export", "beat")]
+    notes += [{"event": "billed", "task": "bill", "at": 4, "slot": "2030-01-01T00:00:00+00:00"}] * 2
+    assert [kept for _, kept in report.promises(notes, triggers=3)] == [False] * 5
+
+
+@pytest.fixture
+def run_example(servers, tmp_path, cleanup):
+    def start(module, kind):
+        database, broker = servers.url(kind), servers.url("redis")
+        engine = sa.create_engine(database, poolclass=sa.NullPool)
+        module.metadata.create_all(engine)
+        env = os.environ | {"EXAMPLE_DATABASE": database, "EXAMPLE_BROKER": broker, "CELERY_RESULT_BACKEND": broker}
+        command = [sys.executable, "-m", "celery", "-A", module.__name__, "worker", "-c", 4, "--without-mingle"]
+        cleanup.callback(Process(command, tmp_path / "log", cwd=ROOT, env=env).kill)
+        return engine, Celery(set_as_current=False, broker=broker, backend=broker)
+
+    return start
+
+
+def test_the_outbox_example_sends_each_message_once(run_example):
+    engine, client = run_example(outbox, "postgresql")
+    with engine.begin() as connection:
+        connection.execute(outbox.outbox.insert(), [{"text": str(number)} for number in range(200)])
+    results = [client.send_task("example.outbox.send_pending") for _ in range(4)]
+    assert sum(result.get(timeout=90) for result in results) == 200
+
+
+def test_the_accounts_example_uses_each_account_once_for_each_job(run_example):
+    engine, client = run_example(accounts, "mysql")
+    with engine.begin() as connection:
+        connection.execute(accounts.accounts.insert(), [{"id": number} for number in range(1, 11)])
+    results = {job: [client.send_task("example.accounts.work_on", [job]) for _ in range(10)] for job in (1, 2)}
+    for calls in results.values():
+        assert sorted(result.get(timeout=90) for result in calls) == list(range(1, 11))
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/testing.md"])
+def test_the_code_in_the_docs_runs(page, pytester):
+    """Each block that starts with a file's name is written to that file, and then the tests among them are run."""
+    for name, code in re.findall(
+        r"```python\n# (\w+)\.py\n(.*?)```", (ROOT / "README.md").read_text() + (ROOT / page).read_text(), re.DOTALL
+    ):
+        pytester.makepyfile(**{name: code})
+    result = pytester.runpytest_subprocess()
+    assert result.ret == 0
+    assert result.parseoutcomes()["passed"] >= 1

@@ -1,0 +1,168 @@
+"""The rules for slots, with replicas that stall and die at any point."""
+
+import itertools
+import json
+
+import pytest
+from celery.beat import ScheduleEntry
+from celery.schedules import crontab
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from celery_dblock.beat import ledger
+from celery_dblock.beat.entries import entry_of
+from celery_dblock.units import DAY, HOUR, MINUTE, SECOND
+from tests.support.racing import app_on
+
+MIDNIGHT = 20_000 * DAY
+
+
+def entry(schedule=10, deadline=None, loaded_at=MIDNIGHT, **options):
+    app = app_on("memory://", beat_cron_starting_deadline=deadline)
+    made = entry_of(app, ScheduleEntry("entry", "task", schedule=schedule, options=options, app=app), "latest")
+    made.loaded_at = loaded_at
+    return made
+
+
+class Record:
+    def __init__(self, first_seen=None):
+        self.now, self.body, self.tokens = MIDNIGHT, "{}", itertools.count()
+        if first_seen:
+            assert self.visit(first_seen).claims == []
+
+    def apply(self, change, *arguments):
+        verdict, data, expires = ledger.as_rule(change, *arguments)(json.loads(self.body), self.now)
+        if data is not None:
+            assert expires > self.now
+            self.body = json.dumps(data)
+        return verdict
+
+    def visit(self, entry):
+        return self.apply(ledger.visit, entry, f"token{next(self.tokens)}-", True)
+
+    def send(self, entry, at):
+        """The slots that a healthy replica sends, and the numbers of those that it skips, by reason."""
+        self.now, sent, missed = MIDNIGHT + at, [], {}
+        for _ in range(200):
+            visit = self.visit(entry)
+            self.apply(ledger.settle, visit.claims, [])
+            sent += [claim.slot - MIDNIGHT for claim in visit.claims]
+            missed |= {miss.reason: miss.slots for miss in visit.missed}
+            if not visit.claims:
+                return sent, missed
+        raise AssertionError("it never ends")
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(["visit", "step", "step", "die", "arrive", "wait"]), st.integers(0, 5)), min_size=30
+    )
+)
+def test_each_slot_runs_once_whatever_replicas_and_workers_do(events):
+    every = entry(dblock_catchup="all")
+    record, replicas, queue, runs = Record(every), {number: [] for number in range(3)}, [], []
+
+    def step(plan):
+        action, claim = plan.pop(0)
+        queue.append(claim) if action == "publish" else record.apply(ledger.settle, [claim], [])
+
+    def arrive(claim):
+        runs.extend([claim.slot] if record.apply(ledger.arrive, claim.slot, claim.token) else [])
+
+    def visit():
+        return [(action, claim) for claim in record.visit(every).claims for action in ("publish", "confirm")]
+
+    for event, number in events:
+        plan = replicas[number % 3]
+        if event == "visit" and not plan:
+            plan += visit()
+        elif event == "step" and plan:
+            step(plan)
+        elif event == "die":
+            plan.clear()
+        elif event == "arrive" and queue:
+            arrive(queue.pop(number % len(queue)))
+        elif event == "wait":
+            record.now += number * 2 * SECOND
+    record.now += ledger.CLAIM_TIME
+    for _ in range(100):
+        for plan in (visit(), *replicas.values()):
+            while plan:
+                step(plan)
+    for claim in queue:
+        arrive(claim)
+    assert sorted(runs) == list(range(MIDNIGHT + 10 * SECOND, record.now + 1, 10 * SECOND))
+
+
+def test_an_interval_keeps_its_grid_through_lateness_and_restarts():
+    record = Record(entry())
+    assert record.send(entry(), 9 * SECOND) == ([], {})
+    assert record.send(entry(loaded_at=MIDNIGHT + 12 * SECOND), 13 * SECOND) == ([10 * SECOND], {})
+    assert record.visit(entry()).come_back == MIDNIGHT + 20 * SECOND
+
+
+@pytest.mark.parametrize(
+    ("options", "at", "sent", "missed"),
+    [
+        ({}, 35, [30], {"catchup": 2}),
+        ({"dblock_catchup": "all"}, 35, [10, 20, 30], {}),
+        ({"dblock_catchup": "all"}, 10_505, list(range(510, 10_501, 10)), {"catchup": 50}),
+        ({"dblock_catchup": "none"}, 30.5, [30], {"catchup": 2}),
+        ({"dblock_catchup": "none"}, 32, [], {"late": 3}),
+        ({"deadline": 240}, 35, [], {"late": 3}),
+        ({"deadline": 960, "dblock_catchup": "all"}, 35, [20, 30], {"late": 1}),
+    ],
+)
+def test_catching_up(options, at, sent, missed):
+    for schedule in (600, crontab("*/10")):
+        every = entry(schedule, **options)
+        assert Record(every).send(every, round(at * MINUTE)) == ([minutes * MINUTE for minutes in sent], missed)
+
+
+def test_an_edit_does_not_fire_for_a_past_time():
+    record, edited = Record(entry(crontab(0, 12))), entry(crontab(0, 9), loaded_at=MIDNIGHT + 10 * HOUR)
+    assert record.send(edited, 10 * HOUR) == ([], {})
+    assert record.send(edited, 33 * HOUR) == ([33 * HOUR], {})
+
+
+def test_old_and_new_replicas_double_nothing_in_a_rolling_deploy():
+    old, new = entry(crontab("*/10")), entry(crontab("*/5"))
+    record = Record(old)
+    sent = [slot for at in range(1, 31) for replica in (old, new) for slot in record.send(replica, at * MINUTE)[0]]
+    assert sent == [minutes * MINUTE for minutes in range(5, 31, 5)]
+
+
+def test_a_store_that_comes_back_empty_keeps_the_grid_and_causes_no_flood():
+    every = entry(dblock_catchup="all")
+    every.last_seen = MIDNIGHT + 10 * SECOND
+    record = Record()
+    assert record.send(every, 1005 * SECOND) == ([], {"forgotten": 99})
+    assert record.send(every, 1010 * SECOND) == ([1010 * SECOND], {})
+
+
+def test_a_visit_whose_reply_was_lost_finds_its_claim():
+    record = Record(every := entry())
+    record.now += 10 * SECOND
+    first, again = (record.apply(ledger.visit, every, "token", True) for _ in range(2))
+    assert len(first.claims) == 1
+    assert first.claims == again.claims
+
+
+def test_open_claims_block_no_later_slot_and_stay_bounded():
+    record = Record(every := entry(1))
+    for second in range(1, 300):
+        record.now = MIDNIGHT + second * SECOND
+        for _ in range(100):
+            if record.now in [claim.slot for claim in record.visit(every).claims]:
+                break
+        else:
+            raise AssertionError("a slot was never claimed")
+    assert len(json.loads(record.body)["claims"]) <= 100
+
+
+def test_another_queue_is_noticed():
+    record = Record(entry())
+    record.send(entry(queue="staging"), 10 * SECOND)
+    record.now += 10 * SECOND
+    assert record.visit(entry(queue="production")).other_queue == "staging"

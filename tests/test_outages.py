@@ -1,0 +1,184 @@
+"""A store that is slow, silent, cut off or restarted."""
+
+import logging
+import time
+
+import pytest
+
+from celery_dblock import LeaseLost, LockBusy, StoreUnavailable, lock
+from celery_dblock.locks.status import locks_in_force
+from celery_dblock.stores.connect import store_for
+from celery_dblock.threads import heartbeat
+from tests.support.processes import wait_for
+from tests.support.project import job
+from tests.support.proxy import WRITE
+from tests.support.servers import KINDS
+
+SERVERS = ["redis", "mysql", "mariadb", "postgresql"]
+on_servers = pytest.mark.parametrize("kind", SERVERS)
+
+
+@pytest.fixture
+def linked(servers, make_app, proxy):
+    """A proxy, an app behind it that has connected, and an app with a link of its own."""
+
+    def make(kind, **settings):
+        url = servers.url(kind)
+        link = proxy(url)
+        # In the clear, so that the proxy can tell a write.
+        options = {"mysql": {"connect_args": {"ssl_disabled": True}}}.get(kind, {})
+        behind, direct = make_app(link.url, dblock_backend_options=options, **settings), make_app(url)
+        store_for(direct).read("key")
+        wait_for(lambda: answers(behind))
+        return link, behind, direct
+
+    return make
+
+
+def answers(app):
+    try:
+        return store_for(app).read("key")
+    except StoreUnavailable:
+        return None
+
+
+def held(app):
+    return [status.key for status in locks_in_force(store_for(app)) if status.holders]
+
+
+@on_servers
+@pytest.mark.parametrize("connected", [True, False])
+def test_no_operation_hangs_on_a_silent_peer(kind, connected, linked):
+    link, app, _ = linked(kind, dblock_timeout=1)
+    if not connected:
+        store_for(app).pool.close()
+    link.mode = "silent"
+    with pytest.raises(StoreUnavailable, match="unavailable"):
+        store_for(app).read("key")
+    link.mend()
+    assert wait_for(lambda: answers(app))
+
+
+@on_servers
+def test_an_acquire_whose_reply_is_lost_holds_the_lock_once(kind, linked):
+    link, app, direct = linked(kind, dblock_timeout=30)
+    link.lose_reply_to = WRITE
+    with lock("key", app=app, rate="2/h"):
+        assert link.lose_reply_to is None
+        assert held(direct) == ["key"]
+    with lock("key", app=direct, rate="2/h") as second:
+        assert second.token
+
+
+@on_servers
+def test_a_release_that_failed_is_repeated_in_the_background(kind, linked):
+    link, app, direct = linked(kind, dblock_timeout=2)
+    with lock("key", app=app, ttl=3600, wait=30):
+        link.break_link()
+    assert held(direct) == ["key"]
+    link.mend()
+    wait_for(lambda: not held(direct))
+
+
+@on_servers
+def test_a_holder_that_is_cut_off_until_another_takes_over_learns_of_it(kind, linked, heard):
+    link, app, direct = linked(kind)
+    losses = heard("lock_lost")
+    with lock("key", app=app, ttl=1) as first:
+        link.break_link()
+        with lock("key", app=direct, wait=30) as second:
+            assert second.token > first.token
+            assert first.lost
+        link.mend()
+        wait_for(lambda: losses)
+        with pytest.raises(LeaseLost):
+            first.check()
+    assert [loss["token"] for loss in losses] == [first.token]
+
+
+@on_servers
+def test_a_lease_that_lapsed_while_nobody_took_it_is_renewed(kind, linked, heard):
+    link, app, direct = linked(kind)
+    losses = heard("lock_lost")
+    with lock("key", app=app, ttl=3) as lease:
+        link.break_link()
+        wait_for(lambda: not held(direct))
+        link.mend()
+        wait_for(lambda: not lease.lost)
+        with pytest.raises(LockBusy), lock("key", app=direct):
+            pass
+    assert losses == []
+
+
+def test_one_stuck_renewal_costs_no_other_lease(linked):
+    link, app, direct = linked("redis", dblock_timeout=60)
+    with lock("slow", app=app, ttl=600) as slow, lock("quick", app=app, ttl=3) as quick:
+        # This renewal is given half a minute, which is ten of the other's leases.
+        link.stall_at = b"lock:slow"
+        heartbeat.set(slow._holding._beat, 0)
+        wait_for(lambda: link.stall_at is None)
+        until = time.monotonic() + 4
+        while time.monotonic() < until:
+            assert sorted(held(direct)) == ["quick", "slow"]
+            time.sleep(0.1)
+        assert not quick.lost
+
+
+def test_a_store_that_comes_back_empty_is_told_of_live_leases(servers, make_app):
+    app = make_app("redis")
+    with lock("key", app=app, ttl=3) as lease:
+        servers["redis"].client(db=int(app.conf.dblock_backend.rpartition("/")[2])).flushdb()
+        wait_for(lambda: held(app))
+        assert not lease.lost
+
+
+def test_a_lasting_outage_is_logged_once_and_so_is_its_end(linked, caplog, heard):
+    link, app, _ = linked("redis", dblock_timeout=1)
+    caplog.clear()
+    caplog.set_level(logging.INFO, "celery_dblock")
+    failures = heard("store_failed")
+    link.break_link()
+    assert [answers(app) for _ in range(3)] == [None] * 3
+    link.mend()
+    wait_for(lambda: answers(app))
+    label = store_for(app).backend.label
+    assert [record.action for record in caplog.records if vars(record).get("store") == label] == [
+        "store_failed",
+        "store_recovered",
+    ]
+    assert len([failure for failure in failures if failure["store"] == label]) >= 3
+
+
+@pytest.mark.parametrize("kind", ["redis", "mariadb", "postgresql"])
+def test_a_restart_while_idle_mid_task_or_just_before_release_loses_nothing(kind, project, cleanup):
+    server = cleanup.enter_context(KINDS[kind]())
+    p = project(job(lock_key=[], lock_on_conflict="defer", lock_ttl=3), store=server.new_url(), dblock_timeout=2)
+    worker = p.worker()
+    assert p.job.delay(value="first").get(timeout=60) == "first"
+    server.restart()
+    finish = p.hold(p.job, value="kept")
+    server.restart()
+    server.stop()
+    assert finish() == "kept"
+    waiting = p.job.delay(value="waited")
+    server.start()
+    assert waiting.get(timeout=60) == "waited"
+    assert worker.is_alive
+    assert "Traceback" not in worker.log
+
+
+def test_each_choice_for_an_outage_is_followed(project, proxy):
+    link = proxy("redis")
+    source = "".join(job(choice, lock_on_store_error=choice) for choice in ("defer", "run", "fail"))
+    p = project(source, store=link.url, dblock_timeout=1)
+    p.worker(concurrency=3)
+    link.break_link()
+    deferred, run, failed = p.defer.delay(value=1), p.run.delay(value=2), p.fail.delay()
+    assert run.get(timeout=60) == 2
+    with pytest.raises(StoreUnavailable):
+        failed.get(timeout=60)
+    wait_for(lambda: f"[{deferred.id}] ignored" in p.logs)
+    assert [(note["task"], note["token"]) for note in p.notes("start")] == [("run", None)]
+    link.mend()
+    assert deferred.get(timeout=60) == 1
+    assert p.notes("start", task="defer")[0]["retries"] == 0

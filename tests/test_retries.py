@@ -1,0 +1,111 @@
+"""Work that has started is never dropped, and never runs twice at once."""
+
+import os
+import signal
+
+import pytest
+
+from tests.support.processes import wait_for
+from tests.support.project import job
+
+pytestmark = pytest.mark.oldest
+
+DROPPING = {"lock_key": "key", "lock_on_conflict": "drop"}
+SOURCE = (
+    job(lock_interval=600, **DROPPING)
+    + job("mutex", **DROPPING)
+    + job("late", acks_late=True, reject_on_worker_lost=True, lock_interval=600, **DROPPING)
+    + """
+from celery.exceptions import Reject
+
+@app.task(base=SingletonTask, name="auto", bind=True,
+          autoretry_for=[ConnectionError], default_retry_delay=0, shared=False)
+def auto(self, key, fail):
+    return journal.work(self, key, 0, None, "done", fail)
+
+@app.task(base=SingletonTask, name="slow_retry", bind=True, lock_name="mutex",
+          lock_key="key", lock_on_conflict="drop", shared=False)
+def slow_retry(self, key):
+    if not self.request.retries:
+        raise self.retry(countdown=0, queue="parked")
+    return "retried"
+
+@app.task(base=SingletonTask, name="rejecting", acks_late=True, lock_interval=600, shared=False)
+def rejecting():
+    journal.note("rejecting")
+    if len([note for note in journal.read() if note["event"] == "rejecting"]) == 1:
+        raise Reject(requeue=True)
+    return "again"
+"""
+)
+
+
+@pytest.fixture(scope="module")
+def p(shared_project):
+    project = shared_project(SOURCE)
+    project.workers(2)
+    return project
+
+
+@pytest.mark.parametrize("name", ["job", "auto"])
+def test_every_retry_runs_and_the_key_ends_free(p, name):
+    task = getattr(p, name)
+    result = task.delay(f"{name} twice", fail=2)
+    result.get(timeout=60)
+    assert [note["retries"] for note in p.notes("start", id=result.id)] == [0, 1, 2]
+    exhausted = task.delay(f"{name} always", fail=99)
+    with pytest.raises(ConnectionError):
+        exhausted.get(timeout=60)
+    assert len(p.notes("start", id=exhausted.id)) == 4
+    assert task.lock_status(f"{name} always", fail=99).holders == []
+    assert p.most_at_once(id=exhausted.id) == 1
+
+
+def test_a_retry_that_meets_another_holder_waits(p):
+    result = p.slow_retry.delay("contended")
+    wait_for(lambda: result.state == "RETRY")
+    finish = p.hold(p.mutex, "contended")
+    p.app.control.add_consumer("parked")
+    wait_for(lambda: f"[{result.id}] deferred" in p.logs)
+    finish()
+    assert result.get(timeout=60) == "retried"
+
+
+def test_a_copy_of_a_running_message_neither_overlaps_nor_runs_nor_touches_the_result(p):
+    finish = p.hold(p.mutex, "copied", value="original")
+    p.mutex.apply_async(["copied"], {"value": "copy"}, task_id=finish.id)
+    wait_for(lambda: f"[{finish.id}] deferred" in p.logs)
+    assert finish.result.state == "PENDING"
+    assert finish() == "original"
+    wait_for(lambda: f"[{finish.id}] dropped on mutex:copied: a copy of this message has already run" in p.logs)
+    assert p.app.AsyncResult(finish.id).result == "original"
+    assert len(p.notes("start", id=finish.id)) == 1
+
+
+def test_a_copy_runs_if_the_result_of_its_original_never_arrived(p):
+    result = p.job.delay("unstored", value=1)
+    result.get(timeout=60)
+    result.forget()
+    assert p.job.apply_async(["unstored"], {"value": 1}, task_id=result.id).get(timeout=60) == 1
+
+
+def test_a_killed_run_that_the_broker_hands_back_runs_again_within_its_interval(p):
+    finish = p.hold(p.late, "killed", value="second try")
+    os.kill(p.notes("start", id=finish.id)[0]["pid"], signal.SIGKILL)
+    p.wait("start", 2, id=finish.id)
+    assert finish() == "second try"
+
+
+def test_a_call_that_rejects_itself_back_into_the_queue_runs_again(p):
+    assert p.rejecting.delay().get(timeout=60) == "again"
+
+
+def test_a_killed_workers_message_waits_for_its_lease_and_then_runs(project):
+    p = project(job(acks_late=True, lock_ttl=3), broker="rabbitmq")
+    doomed = p.worker()
+    finish = p.hold(p.job, value="survived")
+    p.worker()
+    doomed.kill()
+    first, second = p.wait("start", 2)
+    assert second["token"] - first["token"] >= 3_000_000
+    assert finish() == "survived"

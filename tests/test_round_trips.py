@@ -1,0 +1,57 @@
+"""What a call costs, counted on the wire."""
+
+import re
+
+import pytest
+
+from celery_dblock import LockBusy, SingletonTask
+from celery_dblock.stores import store as store_module
+from celery_dblock.stores.connect import store_for
+from celery_dblock.units import MINUTE
+from tests.support.proxy import WRITE
+from tests.support.racing import as_task
+
+BUDGETS = {"redis": 2, "mysql": 3, "mariadb": 3, "postgresql": 3}
+
+
+@pytest.fixture(params=BUDGETS)
+def wired(request, proxy, make_app, monkeypatch):
+    # On a busy machine the estimate of the clock can be off, which costs a trip that is not the protocol's.
+    monkeypatch.setattr(store_module, "CLOCK_ERROR", MINUTE)
+    link = proxy(request.param)
+    options = {"connect_args": {"ssl_disabled": True}} if request.param == "mysql" else {}
+    app = make_app(link.url, dblock_backend_options=options, dblock_timeout=60)
+    store_for(app).read("connect")
+    return link, app, BUDGETS[request.param]
+
+
+def trips(link, action):
+    link.requests, link.recording = [], True
+    action()
+    link.recording = False
+    return link.requests
+
+
+@pytest.mark.parametrize("options", [{}, {"lock_rate": "100/m"}, {"lock_interval": 600}], ids=str)
+def test_a_run_keeps_to_its_budget(wired, options):
+    link, app, budget = wired
+    task = as_task(app, lambda key: key, name="task", base=SingletonTask, **options)
+    for key in [1, 2] if "lock_interval" in options else [1, 1, 2]:
+        assert len(trips(link, lambda: task(key))) == budget  # noqa: B023
+
+
+def test_a_dropped_call_costs_one_trip_and_no_write(wired, make_app):
+    link, app, _ = wired
+    task = as_task(app, lambda: None, name="task", base=SingletonTask, lock_interval=600)
+    task()
+    before = store_for(app).update("lock:task", lambda *_: (None, None, 0))[1]
+
+    def call():
+        with pytest.raises(LockBusy):
+            task()
+
+    for _ in ("with the record remembered", "without"):
+        [request] = trips(link, call)
+        assert store_for(app).backend.swaps_blind or not re.search(WRITE, request)
+        store_for(app)._recent.clear()
+    assert store_for(app).update("lock:task", lambda *_: (None, None, 0))[1] == before

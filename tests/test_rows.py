@@ -1,0 +1,245 @@
+"""claim_rows on real databases."""
+
+import contextlib
+import itertools
+import multiprocessing
+import random
+import time
+import uuid
+
+import pytest
+import sqlalchemy as sa
+from sqlalchemy import orm
+
+from celery_dblock import ConfigurationError, claim_rows
+from tests.support.processes import wait_for
+from tests.support.racing import race
+from tests.support.servers import SQL_SERVERS
+
+metadata = sa.MetaData()
+jobs = sa.Table(
+    "jobs",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("priority", sa.Integer, nullable=False, default=0),
+    sa.Column("done", sa.Integer, nullable=False, default=0),
+)
+uses = sa.Table(
+    "uses",
+    metadata,
+    sa.Column("account", sa.Integer),
+    sa.Column("job", sa.Integer),
+    sa.Index("by_job", "job", "account"),
+)
+pending = sa.select(jobs).where(jobs.c.done == 0).order_by(jobs.c.priority, jobs.c.id)
+
+on_servers = pytest.mark.parametrize("engine", SQL_SERVERS, indirect=True)
+everywhere = pytest.mark.parametrize("engine", [*SQL_SERVERS, "sqlite"], indirect=True)
+
+
+@pytest.fixture
+def engine(request, servers):
+    engine = sa.create_engine(servers.url(request.param), max_overflow=100)
+    metadata.create_all(engine)
+    yield engine
+    engine.dispose()
+
+
+def run(engine, statement, values=None):
+    with engine.begin() as connection:
+        result = connection.execute(statement, values)
+        return result.all() if result.returns_rows else None
+
+
+def fill(engine, count):
+    """Jobs in an order of priority that no index has. Returns their ids in that order."""
+    priorities = random.Random(1).sample(range(count), count)
+    run(engine, jobs.insert(), [{"priority": priority} for priority in priorities])
+    return [row.id for row in run(engine, pending)]
+
+
+def finish(claim):
+    claim.connection.execute(
+        jobs.update().where(jobs.c.id.in_([row.id for row in claim.rows])).values(done=jobs.c.done + 1)
+    )
+
+
+def workers(count, engine, work):
+    def run_forked(number, barrier):
+        engine.dispose(close=False)
+        return work(number, barrier)
+
+    return race(count, run_forked)
+
+
+@everywhere
+def test_fifty_processes_handle_each_row_once(engine):
+    fill(engine, 300)
+
+    def work(number, _):
+        for _ in range(301):
+            with claim_rows(engine, pending, limit=1 + number % 3) as claim:
+                if not claim.rows:
+                    return
+                finish(claim)
+
+    workers(10 if engine.dialect.name == "sqlite" else 50, engine, work)
+    assert run(engine, sa.select(jobs.c.done).distinct()) == [(1,)]
+
+
+@on_servers
+def test_fifty_processes_hold_the_fifty_last_rows_at_once(engine):
+    ids = fill(engine, 50)
+
+    def work(_, barrier):
+        with claim_rows(engine, pending) as claim:
+            barrier.wait()
+            return [row.id for row in claim.rows]
+
+    assert sorted(itertools.chain(*workers(50, engine, work))) == sorted(ids)
+
+
+@pytest.mark.oldest
+@on_servers
+def test_claims_keep_the_order_past_any_number_of_held_rows(engine):
+    ids, claimed = fill(engine, 200), []
+    with contextlib.ExitStack() as stack:
+        for limit in (1, 70, 2, 100, 1, 50, 1):
+            claimed.append([row.id for row in stack.enter_context(claim_rows(engine, pending, limit)).rows])
+    assert [len(rows) for rows in claimed] == [1, 70, 2, 100, 1, 26, 0]
+    assert list(itertools.chain(*claimed)) == ids
+
+
+@everywhere
+def test_a_killed_worker_frees_its_row_and_another_finishes_it(engine):
+    fill(engine, 1)
+    context = multiprocessing.get_context("fork")
+    holding = context.Event()
+
+    def hold():
+        engine.dispose(close=False)
+        with claim_rows(engine, pending) as claim:
+            finish(claim)
+            holding.set()
+            time.sleep(120)
+
+    def take():
+        with claim_rows(engine, pending) as claim:
+            finish(claim)
+            return claim.rows
+
+    engine.dispose()
+    (doomed := context.Process(target=hold)).start()
+    try:
+        assert holding.wait(60)
+    finally:
+        doomed.kill()
+        doomed.join()
+    wait_for(take)
+    assert run(engine, sa.select(jobs.c.done)) == [(1,)]
+
+
+@everywhere
+@pytest.mark.parametrize("level", [None, "AUTOCOMMIT", "SERIALIZABLE"])
+def test_an_error_in_the_block_rolls_back_and_is_raised(engine, level):
+    fill(engine, 2)
+    chosen = sa.create_engine(engine.url, isolation_level=level, poolclass=sa.NullPool) if level else engine
+    with pytest.raises(ZeroDivisionError), claim_rows(chosen, pending) as claim:
+        finish(claim)
+        raise ZeroDivisionError
+    assert len(run(engine, pending)) == 2
+
+
+@on_servers
+def test_jobs_that_insert_and_delete_jobs_raise_nothing_and_replicate_safely(engine):
+    fill(engine, 60)
+    sa.Index("by_priority", sa.Table("jobs", sa.MetaData(), autoload_with=engine).c.priority).create(engine)
+    is_mysql = engine.dialect.name == "mysql"
+    if is_mysql:
+        engine.dispose()
+        sa.event.listen(engine, "connect", lambda link, _: link.query("SET SESSION binlog_format = 'STATEMENT'"))
+
+    def work(*_):
+        handled = 0
+        for _ in range(1000):
+            with claim_rows(engine, sa.select(jobs).order_by(jobs.c.priority)) as claim:
+                if not claim.rows:
+                    return handled
+                [row] = claim.rows
+                for child in range(2 if row.done < 2 else 0):
+                    claim.connection.execute(jobs.insert().values(priority=row.id % 7 + child, done=row.done + 1))
+                claim.connection.execute(jobs.delete().where(jobs.c.id == row.id))
+                assert not is_mysql or claim.connection.exec_driver_sql("SHOW WARNINGS").all() == []
+            handled += 1
+        return handled
+
+    assert sum(workers(20, engine, work)) == 60 * 7
+    assert run(engine, sa.select(jobs)) == []
+
+
+@on_servers
+def test_no_account_is_held_twice_at_once_or_used_twice_for_a_job(engine):
+    fill(engine, 20)
+    accounts, held = jobs, multiprocessing.get_context("fork").Array("i", 21)
+
+    def work(number, _):
+        job = number % 4
+        used = sa.exists().where(uses.c.account == accounts.c.id, uses.c.job == job)
+        unused = sa.select(accounts.c.id).where(~used).order_by(accounts.c.priority)
+        for _ in range(2000):
+            with claim_rows(engine, unused) as claim:
+                for account in claim.rows:
+                    with held.get_lock():
+                        assert not held[account.id]
+                        held[account.id] = 1
+                    # The account's own row is not changed, so only the subquery can tell that it was used.
+                    claim.connection.execute(uses.insert().values(account=account.id, job=job))
+                    time.sleep(0.005)
+                    held[account.id] = 0
+            if not run(engine, unused):
+                return
+
+    workers(24, engine, work)
+    assert sorted(run(engine, sa.select(uses))) == list(itertools.product(range(1, 21), range(4)))
+
+
+class Base(orm.DeclarativeBase):
+    pass
+
+
+class Parcel(Base):
+    __tablename__ = "parcels"
+    depot = orm.mapped_column(
+        sa.String(20).with_variant(sa.String(20, collation="latin1_bin"), "mysql"), primary_key=True
+    )
+    code = orm.mapped_column(sa.Uuid, primary_key=True)
+    weight = orm.mapped_column(sa.Integer)
+
+
+@pytest.mark.oldest
+@on_servers
+def test_an_orm_select_with_a_composite_key_of_text_and_uuid(engine):
+    Base.metadata.create_all(engine)
+    run(engine, sa.insert(Parcel), [{"depot": f"d'é%{n % 2}", "code": uuid.uuid4(), "weight": n} for n in range(6)])
+    lightest = sa.select(sa.func.min(Parcel.weight)).scalar_subquery().correlate(None)
+    query = sa.select(Parcel).where(Parcel.weight > lightest).order_by(Parcel.weight.desc())
+    with claim_rows(engine, query, 2) as first, claim_rows(engine, query, 2) as second:  # noqa: SIM117
+        with claim_rows(engine, query.with_only_columns(Parcel.weight), 2) as third:
+            assert [[row.weight for row in claim.rows] for claim in (first, second, third)] == [[5, 4], [3, 2], [1]]
+
+
+@pytest.mark.parametrize(
+    ("query", "cause"),
+    [
+        (sa.select(uses), "no primary key"),
+        (sa.select(sa.func.count(jobs.c.id) + 1), "aggregate"),
+        (sa.select(jobs.c.done).group_by(jobs.c.done), "GROUP BY"),
+        (sa.select(jobs).distinct(), "DISTINCT"),
+        (sa.select(jobs).limit(5), "pass limit="),
+        (sa.select(jobs).join(uses, uses.c.job == jobs.c.id), "exactly one table"),
+        (sa.text("SELECT * FROM jobs"), "Give a select"),
+    ],
+)
+def test_a_query_that_cannot_be_served_gets_a_clear_error(query, cause):
+    with pytest.raises(ConfigurationError, match=cause), claim_rows(sa.create_engine("sqlite://"), query):
+        pass

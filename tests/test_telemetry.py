@@ -1,0 +1,69 @@
+"""Logs and metrics."""
+
+import json
+import logging
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from celery_dblock import LockBusy, SingletonTask
+from tests.support.racing import as_task
+
+
+def test_each_decision_is_one_record_with_stable_fields(app, dblock, caplog):
+    caplog.set_level(logging.DEBUG, "celery_dblock")
+    task = as_task(
+        app, lambda: None, name="task", base=SingletonTask, lock_name="a\nb", lock_interval=60, lock_on_conflict="drop"
+    )
+    first = task.apply()
+    with pytest.raises(LockBusy):
+        task()
+    records = [record for record in caplog.records if vars(record).get("key") == "a\nb"]
+    assert [(record.action, record.levelname) for record in records] == [
+        ("acquired", "DEBUG"),
+        ("released", "DEBUG"),
+        ("dropped", "INFO"),
+    ]
+    assert (records[-1].task, records[-1].reason, records[-1].holder) == ("task", "interval", first.id)
+    assert records[-1].getMessage() == rf"task[-] dropped on a\nb: the interval has not passed (task {first.id})"
+
+
+def test_metrics_count_and_time_without_keys():
+    script = textwrap.dedent("""
+        import time
+        from celery import Celery
+        from opentelemetry import metrics
+        from opentelemetry.sdk.metrics import MeterProvider
+        from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+        from celery_dblock import SingletonTask
+        from celery_dblock.beat import Scheduler
+
+        reader = InMemoryMetricReader()
+        metrics.set_meter_provider(MeterProvider([reader]))
+        app = Celery(broker="memory://")
+        app.conf.beat_schedule = {"entry": {"task": "other", "schedule": 0.01}}
+
+        @app.task(base=SingletonTask, name="task", bind=True, lock_interval=600, lock_key="customer")
+        def task(self, customer):
+            self.unlock(customer)
+
+        for _ in range(3):
+            task.apply(["acme"])
+        scheduler = Scheduler(app)
+        scheduler.tick(), time.sleep(0.05), scheduler.tick()
+        print(reader.get_metrics_data().to_json())
+    """)
+    output = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=120, check=True
+    ).stdout
+    found = json.loads(output)["resource_metrics"][0]["scope_metrics"][0]["metrics"]
+    points = {metric["name"]: metric["data"]["data_points"] for metric in found}
+    assert [(point["attributes"], point["value"]) for point in points["dblock.decisions"]] == [
+        ({"task": "task", "decision": "admitted", "reason": "free"}, 1),
+        ({"task": "task", "decision": "dropped", "reason": "interval"}, 2),
+    ]
+    assert points["dblock.leases.lost"][0]["value"] == points["dblock.hold.duration"][0]["count"] == 1
+    assert {"dblock.store.duration", "dblock.slot.lateness", "dblock.slots.missed"} <= set(points)
+    assert "acme" not in output
