@@ -1,0 +1,70 @@
+"""Judges a history against the promises. It imports nothing of the library."""
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from tests.chaos.app import LIMITS
+
+
+@dataclass
+class History:
+    notes: list
+    sent: dict = field(default_factory=dict)
+    """When each call was sent, by its id."""
+    unfinished: list = field(default_factory=list)
+    failed: list = field(default_factory=list)
+    exited: list = field(default_factory=list)
+    faults: list = field(default_factory=list)
+
+    def of(self, event):
+        return [note for note in self.notes if note["event"] == event]
+
+
+def broken_promises(history):
+    """The name of each broken promise, with the evidence."""
+    found = defaultdict(list)
+    held_until = {note["run"]: note["until"] for note in history.of("holding")}
+    by_lock = defaultdict(list)
+    for start in history.of("start"):
+        by_lock[start["task"], start["key"]].append(start)
+        # Limits are judged by tokens, so each must be a true time of its start. SQLite's clock has milliseconds.
+        if not history.sent[start["id"]] - 0.1 <= start["token"] / 1e6 <= start["wall"] + 0.01:
+            found["tokens"].append(start)
+    for (task, _), starts in by_lock.items():
+        concurrency, interval, rate = LIMITS[task]
+        holds = sorted(
+            (start["at"], held_until[start["run"]], start["token"]) for start in starts if start["run"] in held_until
+        )
+        found["concurrency"] += _crowds(holds, concurrency) if concurrency else []
+        tokens = sorted(start["token"] for start in starts)
+        found["tokens"] += [a for a, b in itertools.pairwise(tokens) if a == b]
+        found["tokens"] += [(a, b) for a, b in itertools.pairwise(holds) if concurrency == 1 and a[2] > b[2]]
+        firsts = sorted((start["token"], start["id"]) for start in starts if not start["retries"])
+        pairs = itertools.pairwise(firsts) if interval else ()
+        found["interval"] += [(a, b) for a, b in pairs if a[1] != b[1] and b[0] - a[0] < interval * 1e6]
+        found["rate"] += [(a, b) for a, b in zip(tokens, tokens[rate:], strict=False) if b - a <= 1e6] if rate else []
+
+    calls_of = defaultdict(set)
+    for note in history.of("slot"):
+        calls_of[datetime.fromisoformat(note["slot"])].add(note["id"])
+    found["slot doubled"] = [slot for slot, calls in calls_of.items() if len(calls) > 1]
+    found["slot lost"] = slot_gaps(history)
+    found["call never ended"], found["call failed"] = history.unfinished, history.failed
+    found["process exited"] = history.exited
+    if len(held_until) <= len(history.of("start")) / 2 or not calls_of:
+        found["too little evidence"] = [f"{len(held_until)} runs held a lease, and {len(calls_of)} slots ran"]
+    return {promise: evidence for promise, evidence in found.items() if evidence}
+
+
+def slot_gaps(history):
+    slots = sorted({datetime.fromisoformat(note["slot"]) for note in history.of("slot")})
+    return [earlier for earlier, later in itertools.pairwise(slots) if (later - earlier).total_seconds() != 1]
+
+
+def _crowds(holds, limit):
+    """The times at which more than `limit` runs had begun, and were yet to see their leases alive."""
+    changes = sorted([(begin, 1) for begin, _, _ in holds] + [(end, -1) for _, end, _ in holds])
+    counts = itertools.accumulate(change for _, change in changes)
+    return [at for (at, _), count in zip(changes, counts, strict=True) if count > limit]
