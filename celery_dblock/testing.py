@@ -10,10 +10,12 @@ import pytest
 from celery_dblock.errors import ConfigurationError
 from celery_dblock.locks import acquiring
 from celery_dblock.locks.calls import Call, Limits, Refusal
-from celery_dblock.locks.lease import Lease
+from celery_dblock.locks.lease import Holding, Lease
 from celery_dblock.settings import checked
 from celery_dblock.stores import connect
+from celery_dblock.stores.base import Reading, Record
 from celery_dblock.stores.memory import MemoryBackend
+from celery_dblock.threads import heartbeat
 from celery_dblock.units import LONGEST, SECOND, parse_duration
 
 __all__ = ["LockTester", "dblock"]
@@ -27,8 +29,17 @@ class _StoppedClockBackend(MemoryBackend):
     def now(self) -> int:
         return self.time
 
+    def swap(self, key: bytes, version: int, new: Record, earliest: int, latest: int) -> Reading:
+        # Versions only grow, and a clock that fell behind them would cut the next interval short.
+        self.time = max(self.time, new.version)
+        return super().swap(key, version, new, earliest, max(latest, self.time))
+
     def sleep(self, seconds: float) -> None:
         self.time += round(seconds * SECOND)
+        # In that much real time, the heartbeat would have renewed what is still running.
+        for job in heartbeat.jobs():
+            if isinstance(holding := getattr(job, "__self__", None), Holding):
+                holding.renew()
 
 
 class LockTester:
@@ -39,7 +50,8 @@ class LockTester:
 
     def advance(self, duration: float | timedelta | str) -> None:
         """Move the store's clock forward."""
-        self._backend.time += checked(f"advance({duration!r})", duration, lambda value: parse_duration(value, least=0))
+        length = checked(f"advance({duration!r})", duration, lambda value: parse_duration(value, least=0))
+        self._backend.sleep(length / SECOND)
 
     @contextmanager
     def hold(self, task: Any, /, *args: Any, **kwargs: Any) -> Iterator[Lease]:
@@ -50,14 +62,14 @@ class LockTester:
         limits = Limits(concurrency=task._options.limits.concurrency, ttl=LONGEST)
         owner = acquiring.new_owner()
         holding = acquiring.try_once(
-            connect.store_for(task.app), key, Call(limits, "drop", owner, f"held-{owner}"), task
+            connect.store_for(task.app), key, Call(limits, "drop", owner, f"held-{owner}", is_retry=True), task
         )
         if isinstance(holding, Refusal):
             raise acquiring.busy(key, holding)
         try:
             yield Lease(holding)
         finally:
-            holding.release(finished=True)
+            holding.release("result")
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ logger = logging.getLogger("celery_dblock")
 
 _MOST_RUNNERS = 16
 _STUCK_AFTER = 0.05
+_LONGEST_HOLD = 0.5
 
 
 def native(module: str, name: str) -> Any:
@@ -55,7 +56,7 @@ class Timer:
 
     def __init__(self) -> None:
         self._reset()
-        os.register_at_fork(after_in_child=self._reset)
+        os.register_at_fork(before=self._hold_still, after_in_parent=self._go_on, after_in_child=self._reset)
 
     def _reset(self) -> None:
         self.runner_ids: set[int] = set()
@@ -67,6 +68,17 @@ class Timer:
         self._started = False
         self._runners = 0
         self._last_taken = 0.0
+        self._at_work: set[int] = set()
+        self._forking = False
+
+    def _hold_still(self) -> None:
+        """A job may hold a lock of some driver's, which in the child nobody would ever release."""
+        self._forking, give_up = True, time.monotonic() + _LONGEST_HOLD
+        while self._at_work and time.monotonic() < give_up:
+            native("time", "sleep")(0.002)
+
+    def _go_on(self) -> None:
+        self._forking = False
 
     def set(self, job: Job, due: float) -> None:
         self._jobs[job] = due
@@ -80,6 +92,9 @@ class Timer:
 
     def cancel(self, job: Job) -> None:
         self._jobs.pop(job, None)
+
+    def jobs(self) -> list[Job]:
+        return list(self._jobs.copy())
 
     def _dispatch(self) -> None:
         while True:
@@ -105,14 +120,21 @@ class Timer:
             self._start(self._run)
 
     def _run(self) -> None:
-        self.runner_ids.add(native("_thread", "get_ident")())
+        self.runner_ids.add(me := native("_thread", "get_ident")())
+        if "gevent.monkey" in sys.modules:
+            # With nothing else to wait for, gevent takes a wait for another thread's lock for a deadlock, and raises.
+            sys.modules["gevent"].get_hub().loop.timer(0.1, 0.1).start(lambda: None)
         while True:
             job = self._ready.get()
+            while self._forking:
+                native("time", "sleep")(0.002)
             self._last_taken = time.monotonic()
+            self._at_work.add(me)
             try:
                 job()
             except Exception:
                 logger.exception("A background job failed", extra={"action": "internal_error"})
+            self._at_work.discard(me)
             del job
 
     @staticmethod

@@ -169,3 +169,14 @@ def test_a_purged_call_counts_only_until_its_ttl(project):
 def test_calls_go_out_while_the_store_is_down(project):
     p = project(SOURCE, store=f"redis://127.0.0.1:{free_port()}", dblock_timeout=0.2)
     assert len({task.delay().id for task in (p.unique, p.unique, p.debounced)}) == p.app.control.purge() == 3
+
+
+def test_a_unique_call_that_ran_through_an_outage_blocks_no_later_one(project, proxy, servers):
+    link = proxy(url := servers.url("redis"))
+    p = project(job(lock_unique=True, lock_on_store_error="run"), store=url, results=None, dblock_timeout=1)
+    link.break_link()
+    p.worker(env={"CELERY_DBLOCK_BACKEND": link.url})
+    first = p.job.delay()
+    p.wait("end")
+    link.mend()
+    assert wait_for(lambda: p.job.delay().id != first.id)

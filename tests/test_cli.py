@@ -149,6 +149,15 @@ def test_an_unreachable_store_is_one_line(make_app, arguments):
     assert "is unavailable" in failure(make_app(f"redis://127.0.0.1:{free_port()}", dblock_timeout=0.3), *arguments)
 
 
+def test_a_fault_in_the_users_own_code_is_one_line(make_app):
+    assert "No module named 'missing'" in failure(make_app(imports=["missing"]), "check")
+    assert "'arg'" in failure(make_app(beat_schedule={"entry": {"task": "t", "schedule": 1, "arg": []}}), "schedule")
+
+
+def test_check_names_a_password_that_the_report_would_show(servers, make_app):
+    assert "move it to dblock_backend_options" in failure(make_app(f"{servers.url('postgresql')}?password=x"), "check")
+
+
 def test_check_names_a_missing_driver(make_app):
     assert "is not installed" in failure(make_app(f"postgresql+pg8000://127.0.0.1:{free_port()}/app"), "check")
 

@@ -38,7 +38,10 @@ def edit(name, **fields):
 class Site:
     def __init__(self, make_project, url):
         self.project = p = make_project(
-            job(base=None) + every(1, name="coded", kwargs={"key": "coded"}, dblock_catchup="all") + FAULTS
+            job(base=None)
+            + every(1, name="coded", kwargs={"key": "coded"}, dblock_catchup="all")
+            + every(1, name="unfit", priority=-1)
+            + FAULTS
         )
         self.engine = sa.create_engine(url, poolclass=sa.NullPool)
         database = {"ENGINE": "django.db.backends.postgresql", "USER": "postgres", "HOST": "127.0.0.1"}
@@ -84,9 +87,11 @@ def test_each_one_off_fires_once_is_counted_and_can_be_armed_again(site):
     wait_for(lambda: all(site.runs(name) and not site.row(name).enabled for name in names))
     site.admin("edit('past', enabled=True)")
     wait_for(lambda: len(site.runs("past")) == 2 and not site.row("past").enabled)
+    site.admin("edit('soon 0', enabled=True, total_run_count=0, clocked_id=at(-1).pk)")
+    wait_for(lambda: len(site.runs("soon 0")) == 2 and not site.row("soon 0").enabled)
     site.let_slots_pass()
-    for name in names:
-        assert len(site.runs(name)) == site.row(name).total_run_count == (2 if name == "past" else 1)
+    assert [len(site.runs(name)) for name in names] == [2, 1, 1, 1, 1, 2, 1]
+    assert [site.row(name).total_run_count for name in names] == [1, 1, 1, 1, 1, 2, 1]
 
 
 def test_each_run_is_counted_once_and_an_expired_row_is_disabled(site):
@@ -121,12 +126,9 @@ def test_a_broken_row_blocks_no_other_and_the_command_shows_distant_crontabs(sit
     """)
     wait_for(lambda: "Entry broken is not scheduled" in site.project.logs)
     site.let_slots_pass()
-    env = {"CELERY_BEAT_SCHEDULER": "dblock-django"}
+    assert "Entry unfit is not scheduled" in site.project.logs
     site.project.path.write_text(site.project.path.read_text() + "app.conf.beat_scheduler = 'dblock-django'\n")
-    entries = {
-        entry["name"]: entry
-        for entry in json.loads(site.project.celery("dblock", "schedule", "--json", env=env).stdout)
-    }
+    entries = {entry["name"]: entry for entry in json.loads(site.project.celery("dblock", "schedule", "--json").stdout)}
     assert (len(entries["distant"]["next"]), entries["distant"]["last"]) == (1, None)
     assert entries["coded"]["last"]
 

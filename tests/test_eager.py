@@ -1,5 +1,7 @@
 """Eager mode, direct calls, `lock()` and the pytest fixture."""
 
+import uuid
+
 import pytest
 from celery import Task, chain
 from celery.exceptions import Ignore, Reject
@@ -157,6 +159,27 @@ def test_a_named_lock_limits_waits_and_signals(define, heard):
     with lock("name", wait="2m", **options) as lease:
         assert (acquired[-1]["key"], acquired[-1]["token"]) == ("name", lease.token)
     assert len(acquired) == len(released) == 4
+
+
+@pytest.mark.parametrize("unique", [False, True])
+def test_holding_and_merging_leave_the_interval_exact(define, dblock, unique):
+    task = define(lock_interval="10m", lock_unique=unique)
+    task.delay()
+    dblock.advance("5m")
+    assert task.delay().state == "REVOKED"
+    task.reset_lock()
+    with dblock.hold(task):
+        pass
+    assert task.apply(task_id=uuid.uuid4()).get() == "ran"
+    dblock.advance("10m")
+    assert task.delay().get() == "ran"
+
+
+def test_a_running_holder_outlasts_the_moved_clock(define, dblock):
+    with lock("name", app=define.app):
+        dblock.advance("1d")
+        with pytest.raises(LockBusy), lock("name", app=define.app, wait="5m"):
+            pass
 
 
 def test_the_fixture_is_found_by_pytest_and_is_fresh_for_each_test(pytester):

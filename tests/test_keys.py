@@ -113,6 +113,21 @@ def test_a_pydantic_model_and_its_dict_are_one_key():
         assert key(Order(number=1)) == key({"number": "1"}) != key({"number": 2})
 
 
+class Login(pydantic.BaseModel):
+    secret: pydantic.SecretStr
+    roles: set[str] = pydantic.Field(default_factory=set)
+    trace: uuid.UUID = pydantic.Field(default_factory=uuid.uuid4)
+
+
+def test_a_models_secrets_count_unseen_and_its_random_defaults_do_not():
+    def enter(login: Login):
+        pass
+
+    key = keys(enter, pydantic=True, lock_key="login")
+    assert key({"secret": "hunter2"}) == key({"secret": "hunter2", "roles": []}) != key({"secret": "other"})
+    assert "hunter2" not in key({"secret": "hunter2"})
+
+
 def test_bound_and_autoretry_tasks_have_the_same_keys():
     bound = keys(lambda self, tenant, region="eu", *, force=False: None, bind=True, autoretry_for=[OSError])
     assert bound("a") == keys()("a")

@@ -126,6 +126,18 @@ def test_an_edit_does_not_fire_for_a_past_time():
     assert record.send(edited, 33 * HOUR) == ([33 * HOUR], {})
 
 
+def test_the_first_slot_after_an_edit_survives_a_restart_across_it():
+    record = Record(entry(crontab(0, 3)))
+    assert record.send(entry(crontab(0, 4), loaded_at=MIDNIGHT + HOUR), HOUR) == ([], {})
+    assert record.send(entry(crontab(0, 4), loaded_at=MIDNIGHT + 5 * HOUR), 5 * HOUR) == ([4 * HOUR], {})
+
+
+def test_no_replica_catches_up_on_the_time_for_which_an_entry_was_disabled():
+    record, enabled_again = Record(entry(60)), entry(60, loaded_at=MIDNIGHT + 200 * SECOND)
+    enabled_again.is_new = True
+    assert record.send(enabled_again, 200 * SECOND) == record.send(entry(60), 210 * SECOND) == ([], {})
+
+
 def test_old_and_new_replicas_double_nothing_in_a_rolling_deploy():
     old, new = entry(crontab("*/10")), entry(crontab("*/5"))
     record = Record(old)

@@ -14,6 +14,7 @@ DROPPING = {"lock_key": "key", "lock_on_conflict": "drop"}
 SOURCE = (
     job(lock_interval=600, **DROPPING)
     + job("mutex", **DROPPING)
+    + job("tracked", track_started=True, max_retries=0, **DROPPING)
     + job("late", acks_late=True, reject_on_worker_lost=True, lock_interval=600, **DROPPING)
     + """
 from celery.exceptions import Reject
@@ -79,6 +80,22 @@ def test_a_copy_of_a_running_message_neither_overlaps_nor_runs_nor_touches_the_r
     assert finish() == "original"
     wait_for(lambda: f"[{finish.id}] dropped on mutex:copied: a copy of this message has already run" in p.logs)
     assert p.app.AsyncResult(finish.id).result == "original"
+    assert len(p.notes("start", id=finish.id)) == 1
+
+
+def test_a_copy_leaves_a_failure_standing_although_starts_are_tracked(p):
+    finish = p.hold(p.tracked, "failing", fail=1)
+    # It waits in a queue of its own, so that it comes back only after the failure is stored.
+    p.tracked.apply_async(["failing"], task_id=finish.id, queue="copies")
+    p.app.control.add_consumer("copies", reply=True, limit=2, timeout=60)
+    wait_for(lambda: f"[{finish.id}] deferred" in p.logs)
+    p.app.control.cancel_consumer("copies", reply=True, limit=2, timeout=60)
+    wait_for(lambda: p.app.backend.client.from_url(p.app.conf.broker_url).llen("copies"))
+    with pytest.raises(ConnectionError):
+        finish()
+    p.app.control.add_consumer("copies")
+    wait_for(lambda: f"[{finish.id}] dropped" in p.logs)
+    assert p.app.backend.get_task_meta(finish.id, cache=False)["status"] == "FAILURE"
     assert len(p.notes("start", id=finish.id)) == 1
 
 

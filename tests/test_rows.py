@@ -203,6 +203,15 @@ def test_no_account_is_held_twice_at_once_or_used_twice_for_a_job(engine):
     assert sorted(run(engine, sa.select(uses))) == list(itertools.product(range(1, 21), range(4)))
 
 
+@on_servers
+def test_text_conditions_labels_and_parameters(engine):
+    ids = fill(engine, 4)
+    query = sa.select(jobs.c.id, (0 - jobs.c.priority).label("score")).order_by(sa.desc("score"))
+    query = query.where(sa.text("done = :wanted OR done = 7")).params(wanted=0)
+    with claim_rows(engine, query) as first, claim_rows(engine, query, 2) as second:
+        assert [row.id for row in first.rows + second.rows] == ids[:3]
+
+
 class Base(orm.DeclarativeBase):
     pass
 

@@ -39,8 +39,8 @@ class Key:
     def admit(self, call=None):
         return self.apply(rules.admit, call or self.call(), "host", 1)
 
-    def release(self, grant, finished=True):
-        return self.apply(holders.hand_back, grant.holder, finished)
+    def release(self, grant, outcome="result"):
+        return self.apply(holders.hand_back, grant.holder, outcome)
 
     def send(self, rule, task_id, **fields):
         return self.apply(rule, marks.Sending(self.limits, task_id, 0, **fields))
@@ -160,6 +160,37 @@ def test_slots_one_interval_apart_all_run_however_unevenly_they_arrive():
     assert key.admit(key.call(slot=slot + SECOND)).reason == "interval"
 
 
+def test_a_rate_with_a_shorter_period_takes_over_and_the_old_one_lapses():
+    key = Key(Limits(concurrency=None, rate=Rate(1000, HOUR)))
+    key.admit()
+    key.limits, admitted = Limits(concurrency=None, rate=Rate(10, SECOND)), 0
+    for _ in range(1000):
+        key.now += 10 * MILLISECOND
+        admitted += isinstance(key.admit(), Grant)
+    assert 90 <= admitted <= 100
+    key.now += 2 * HOUR
+    key.admit()
+    assert len(json.loads(key.body)["windows"]) == 1
+
+
+def test_starts_of_a_task_with_other_limits_count_on_a_shared_lock():
+    key = Key(hourly := Limits(rate=Rate(2, HOUR)))
+    key.release(key.admit())
+    key.limits = Limits(rate=Rate(5, SECOND))
+    key.release(key.admit())
+    key.limits, key.now = hourly, key.now + MINUTE
+    assert key.admit().reason == "rate"
+
+
+def test_slots_that_share_a_task_id_are_no_copies():
+    key = Key(Limits(interval=2 * SECOND))
+    first = key.now
+    for number, lateness in enumerate([900, 5, 500, 0]):
+        slot = first + number * 2 * SECOND
+        key.now = slot + lateness * MILLISECOND
+        assert key.release(key.admit(key.call(task_id="fixed", slot=slot, attempt=f"0.0.{slot}")))
+
+
 class TestCopies:
     def test_a_copy_waits_and_is_discarded_once_its_original_has_finished(self):
         key = Key(Limits(concurrency=5))
@@ -209,6 +240,12 @@ class TestMarks:
         verdicts = [key.admit(key.call(task_id=str(number), noted=True)) for number in range(12)]
         assert [n for n, verdict in enumerate(verdicts) if isinstance(verdict, Grant)] == [7]
         assert verdicts[11].action == "defer"
+
+    def test_a_superseded_call_that_the_broker_hands_back_stays_superseded(self):
+        key = Key(Limits(debounce=SECOND))
+        key.send(marks.join_burst, "earlier")
+        key.send(marks.join_burst, "later")
+        assert key.admit(key.call(task_id="earlier", noted=True, resumed=True)).reason == "superseded"
 
     def test_a_failed_publish_gives_the_burst_back_to_the_call_before(self):
         key = Key(Limits(debounce=SECOND))

@@ -1,7 +1,7 @@
 """Timetables, with no store and no beat."""
 
 import json
-from datetime import datetime, timedelta, timezone
+from datetime import datetime, timedelta, timezone, tzinfo
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
@@ -72,9 +72,9 @@ def clock_changes(name):
     ]
 
 
-ZONES = """America/New_York America/Sao_Paulo America/Havana America/Santiago America/St_Johns America/Nuuk Europe/Berlin
-Europe/Dublin Africa/Casablanca Asia/Tehran Asia/Beirut Asia/Pyongyang Australia/Lord_Howe Pacific/Chatham
-Antarctica/Troll Atlantic/Azores""".split()  # noqa: SIM905
+ZONES = [f"America/{city}" for city in ("New_York", "Sao_Paulo", "Havana", "Santiago", "St_Johns", "Nuuk")]
+ZONES += ["Europe/Berlin", "Europe/Dublin", "Africa/Casablanca", "Asia/Tehran", "Asia/Beirut", "Asia/Pyongyang"]
+ZONES += ["Australia/Lord_Howe", "Pacific/Chatham", "Antarctica/Troll", "Atlantic/Azores"]
 CHANGES = [change for name in ZONES for change in clock_changes(name)]
 
 
@@ -99,6 +99,15 @@ def test_a_rare_crontab_is_found_and_an_impossible_one_is_reported():
     always_in_the_gap = timetable_of(cron("*/15 2 8-14 3 sun"), ZoneInfo("America/New_York"))
     with pytest.raises(ConfigurationError, match="matches no date"):
         always_in_the_gap.next_after(moment("2027-01-01T00:00+00:00"))
+
+
+def test_a_zone_in_the_style_of_pytz_is_looked_up_by_name():
+    class Frozen(tzinfo):
+        zone = "America/New_York"
+
+    assert slots(cron("0 9 * * *"), Frozen(), "2027-07-01T00:00+00:00", "2027-07-02T00:00+00:00") == [
+        "2027-07-01T13:00:00+00:00"
+    ]
 
 
 def test_a_long_outage_gives_the_latest_thousand_slots():

@@ -179,7 +179,7 @@ def test_pruning_beside_live_locks_deletes_only_the_dead(kind, make_app, monkeyp
         # These bring dead keys back to life just as they are pruned.
         for n in range(number, 10_000, 100):
             with lock(f"dead {n}", app=app, interval=3600) as lease:
-                assert lease._holding._renew()
+                assert lease._holding.renew()
         return 0
 
     deleted = sum(race(4, work))

@@ -25,7 +25,7 @@ def assert_locks(app):
         assert [status.key for status in locks_in_force(store_for(app))] == ["key"]
         with pytest.raises(LockBusy), lock("key", app=app):
             pass
-        assert lease._holding._renew()
+        assert lease._holding.renew()
     assert "hunter2" not in store_for(app).backend.label
 
 
@@ -130,7 +130,7 @@ def test_a_lease_outlives_a_sentinel_failover(cleanup):
     with lock("kept", app=app, ttl=600) as lease:
         wait_for(lambda: replica.client(db=1, password=PASSWORD).exists("dblock::lock:kept"))
         master.process.kill()
-        wait_for(lease._holding._renew, timeout=120)
+        wait_for(lease._holding.renew, timeout=120)
         with pytest.raises(LockBusy), lock("kept", app=app):
             pass
     assert_locks(app)

@@ -52,7 +52,7 @@ class Agenda:
         for entry in current:
             if (old := gone.pop(entry.name, None)) is entry:
                 continue
-            if old and not old.retired and old.fingerprint == entry.fingerprint:
+            if old and not old.retired and (old.fingerprint, old.not_before) == (entry.fingerprint, entry.not_before):
                 entry.loaded_at, entry.is_new, entry.last_seen = old.loaded_at, old.is_new, old.last_seen
             else:
                 entry.is_new = not self._is_first_load
@@ -72,8 +72,7 @@ class Agenda:
             try:
                 self._visit(entry)
             except StoreUnavailable:
-                self._paused_until = time.monotonic() + jitter.around(_AFTER_TROUBLE) / 2
-                self._plan(entry, time.monotonic())
+                self._pause(entry)
             except Exception as error:
                 self._listener._report(entry.name, error)
                 self._plan(entry, time.monotonic() + 5 * _AFTER_TROUBLE)
@@ -82,8 +81,16 @@ class Agenda:
     def _plan(self, entry: Entry, due: float) -> None:
         heapq.heappush(self._heap, (due, next(self._order), entry))
 
+    def _pause(self, entry: Entry) -> None:
+        """The store or the broker is down, which is so for every entry."""
+        self._paused_until = time.monotonic() + jitter.around(_AFTER_TROUBLE) / 2
+        self._plan(entry, time.monotonic())
+
     def _visit(self, entry: Entry) -> None:
         key, can_send = ledger.key_of(entry.name), self._sender.is_ready()
+        if not can_send and entry.last_seen:
+            self._pause(entry)
+            return
         if not entry.loaded_at:
             now = self._store.clock() or self._store.read(key)[1]
             entry.loaded_at = now - round((time.monotonic() - self._loaded[entry.name]) * SECOND)
@@ -104,8 +111,6 @@ class Agenda:
         wait = math.inf if visit.come_back is None else (visit.come_back - visit.now) / SECOND
         if failed:
             wait = 0
-        elif not can_send:
-            wait = max(wait, _AFTER_TROUBLE)
         if entry.retired and wait == math.inf:
             del self._entries[entry.name], self._records[entry.name], self._loaded[entry.name]
         else:

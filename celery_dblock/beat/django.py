@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 from datetime import datetime
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from celery.beat import ScheduleEntry
 from celery.schedules import crontab
 from django.conf import settings
-from django.db import Error, close_old_connections, connections
+from django.db import Error, InterfaceError, OperationalError, ProgrammingError, close_old_connections, connections
 from django.db.models import F, Q
 from django.utils import timezone
 from django_celery_beat.models import PeriodicTask, PeriodicTasks
@@ -28,6 +29,8 @@ __all__ = ["DatabaseScheduler"]
 
 # For edits that bypass the models' save(), and so leave no trace in PeriodicTasks.
 _FULL_RELOAD_EVERY = 60.0
+# The last is for tables that are yet to be migrated.
+_OUTAGES = (InterfaceError, OperationalError, ProgrammingError)
 _NOT_DEFINING = ("last_run_at", "total_run_count", "date_changed", "description")
 
 
@@ -36,7 +39,7 @@ class DatabaseScheduler(Scheduler):
 
     def __init__(self, app: Any, *args: Any, **kwargs: Any) -> None:
         self._rows: dict[str, tuple[object, Entry | None]] = {}
-        self._row_ids: dict[str, int] = {}
+        self._loaded_rows: WeakKeyDictionary[Entry, Any] = WeakKeyDictionary()
         self._last_change: object = None
         self._full_reload_at = 0.0
         self._writes: list[Callable[[], object]] = []
@@ -59,7 +62,7 @@ class DatabaseScheduler(Scheduler):
             try:
                 ModelEntry.from_entry(name, app=self.app, **{**fields, "options": options})
                 return
-            except Error:
+            except _OUTAGES:
                 raise
             except Exception as error:
                 # Replicas that start together race to create the row, and the losers fail its validation.
@@ -68,8 +71,8 @@ class DatabaseScheduler(Scheduler):
                 time.sleep(jitter.around(0.05))
 
     def _changed_entries(self) -> list[Entry] | None:
+        self._flush()
         with self._database():
-            self._flush()
             # Compared for equality, because it comes from the clock of whichever host wrote last.
             last_change = PeriodicTasks.last_change()
             if last_change == self._last_change and time.monotonic() < self._full_reload_at:
@@ -78,7 +81,6 @@ class DatabaseScheduler(Scheduler):
                 PeriodicTask.objects.filter(enabled=True).select_related("interval", "crontab", "solar", "clocked")
             )
             self._rows = {row.name: self._load(row) for row in rows}
-            self._row_ids.update((row.name, row.pk) for row in rows)
             self._last_change, self._full_reload_at = last_change, time.monotonic() + _FULL_RELOAD_EVERY
             return [entry for _, entry in self._rows.values() if entry]
         return None
@@ -102,7 +104,8 @@ class DatabaseScheduler(Scheduler):
         if entry:
             entry.not_before = _moment(row.start_time) if row.start_time else 0
             entry.not_after = _moment(row.expires) if row.expires else None
-            entry.one_off = [row.pk, row.total_run_count] if row.one_off else None
+            entry.one_off = f"{row.pk} {row.total_run_count} {entry.fingerprint}" if row.one_off else None
+            self._loaded_rows[entry] = row
         return definition, entry
 
     def _message(self, row: Any) -> ScheduleEntry:
@@ -113,7 +116,9 @@ class DatabaseScheduler(Scheduler):
         options = {name: value for name, value in options.items() if value is not None and value != ""}
         schedule = row.schedule
         if row.clocked:
-            schedule.clocked_time = to_datetime(_moment(row.clocked.clocked_time))
+            schedule.clocked_time = to_datetime(
+                max(map(_moment, filter(None, (row.clocked.clocked_time, row.start_time))))
+            )
         args, kwargs = loads(row.args or "[]"), loads(row.kwargs or "{}")
         return ScheduleEntry(
             row.name, row.task, None, 0, schedule, args, kwargs, {**options, "headers": headers}, app=self.app
@@ -132,26 +137,30 @@ class DatabaseScheduler(Scheduler):
         """A one-off's row is disabled only now: until its slot is sent, a new replica must be able to load it."""
         row, changes = self._row(entry).filter(enabled=True), {"enabled": False}
         if entry.one_off and last:
-            row = row.filter(total_run_count=entry.one_off[1])
+            # Unless it has been armed again meanwhile.
+            loaded = self._loaded_rows[entry]
+            row = row.filter(total_run_count=loaded.total_run_count)
+            row = row.filter(clocked__clocked_time=loaded.clocked.clocked_time) if loaded.clocked else row
             changes |= {"last_run_at": _stored(last), "total_run_count": F("total_run_count") + 1}
         elif entry.not_after:
             row = row.filter(expires=_stored(entry.not_after))
         self._write(lambda: row.update(**changes) and PeriodicTasks.update_changed())
 
     def _row(self, entry: Entry) -> Any:
-        return PeriodicTask.objects.filter(pk=self._row_ids[entry.name])
+        return PeriodicTask.objects.filter(pk=self._loaded_rows[entry].pk)
 
     def _write(self, write: Callable[[], object]) -> None:
         """Write now, or once the database is back."""
         self._writes.append(write)
         if len(self._writes) == 1:
-            with self._database():
-                self._flush()
+            self._flush()
 
     def _flush(self) -> None:
-        while self._writes:
-            self._writes[0]()
-            del self._writes[0]
+        if self._writes:
+            with self._database():
+                while self._writes:
+                    self._writes[0]()
+                    del self._writes[0]
 
     @contextlib.contextmanager
     def _database(self) -> Iterator[None]:

@@ -26,8 +26,8 @@ class Entry:
     # Only django-celery-beat's rows have these.
     not_before: int = 0
     not_after: int | None = None
-    one_off: list[int] | None = None
-    """Which arming of a one-off this is: its row's id and run count. Each arming fires once."""
+    one_off: str | None = None
+    """Tells this arming of a one-off from its others. Each fires once."""
 
     # What this replica knows.
     loaded_at: int = 0

@@ -19,6 +19,7 @@ T = TypeVar("T")
 CLAIM_TIME = 4 * SECOND
 _BATCH = 10
 _MOST_CLAIMS = 100
+_MOST_SPENT = 8
 _MOST_CONTESTS = 500
 _KEEP = 35 * DAY
 """How long a record outlasts the slot that it waits for."""
@@ -68,7 +69,10 @@ class Ledger:
         self.sent: int | None = None
         self.fingerprint = ""
         self.queue = ""
-        self.spent: list[int] | None = None
+        self.spent: list[str] = []
+        """The latest armings of a one-off that have fired."""
+        self.edit: list[Any] | None = None
+        """The fingerprint of a new definition that has had no slot yet, and when it was first loaded."""
         self.expires = 0
         vars(self).update(data)
         self.claims = [Claim(*claim) for claim in data.get("claims", ())]
@@ -98,6 +102,8 @@ def visit(ledger: Ledger, now: int, entry: Entry, token: str, can_send: bool) ->
         if entry.retired:
             return result
         _open(ledger, now, entry, result)
+    if not entry.retired:
+        _note_edit(ledger, now, entry)
     if can_send:
         _take_over(ledger, now, token)
         if not entry.retired and not any(claim.token.startswith(token) for claim in ledger.claims):
@@ -105,19 +111,15 @@ def visit(ledger: Ledger, now: int, entry: Entry, token: str, can_send: bool) ->
     # Read back from the record, so that a visit whose reply was lost still finds its claims.
     result.claims = [claim for claim in ledger.claims if claim.token.startswith(token)]
     result.last = ledger.cursor
-    over = _is_spent(ledger, entry) or (entry.not_after is not None and now >= entry.not_after)
-    upcoming = None if over or entry.retired else next_slot(ledger, entry)
+    over = _has_ended(ledger, now, entry)
+    upcoming = None if over or entry.retired else entry.timetable.next_after(_starting_point(ledger, entry))
     others = [claim.until for claim in ledger.claims if claim not in result.claims]
     result.come_back = min([*others, *filter(None, [upcoming, None if over else entry.not_after])], default=None)
     result.is_over = over and not others
-    result.spent_on = ledger.sent if _is_spent(ledger, entry) else None
+    result.spent_on = ledger.sent if entry.one_off in ledger.spent else None
     if ledger.expires < max(upcoming or 0, now) + _KEEP // 2:
         ledger.expires = max(upcoming or 0, now) + _KEEP
     return result
-
-
-def next_slot(ledger: Ledger, entry: Entry) -> int | None:
-    return entry.timetable.next_after(_starting_point(ledger, entry))
 
 
 def settle(ledger: Ledger, now: int, done: list[Claim], failed: list[Claim]) -> None:
@@ -152,6 +154,17 @@ def _open(ledger: Ledger, now: int, entry: Entry, result: Visit) -> None:
             result.missed.append(Missed(slots[-1], count, "forgotten"))
 
 
+def _note_edit(ledger: Ledger, now: int, entry: Entry) -> None:
+    """Put on record from when a definition counts, so that a replica that starts later knows it too."""
+    if ledger.fingerprint != entry.fingerprint:
+        if not ledger.edit or ledger.edit[0] != entry.fingerprint:
+            ledger.edit = [entry.fingerprint, entry.loaded_at]
+    elif ledger.edit and ledger.edit[1] < entry.loaded_at:
+        ledger.edit = None
+    if entry.is_new and (point := _starting_point(ledger, entry)) <= now:
+        ledger.cursor = max(ledger.cursor, point)
+
+
 def _take_over(ledger: Ledger, now: int, token: str) -> None:
     abandoned = [claim for claim in ledger.claims if claim.until <= now][:_BATCH]
     for number, claim in enumerate(abandoned):
@@ -162,7 +175,7 @@ def _take_over(ledger: Ledger, now: int, token: str) -> None:
 
 
 def _claim_due(ledger: Ledger, now: int, entry: Entry, token: str, result: Visit) -> None:
-    if _is_spent(ledger, entry) or (entry.not_after is not None and now >= entry.not_after):
+    if _has_ended(ledger, now, entry):
         return
     slots, count = entry.timetable.due(_starting_point(ledger, entry), now)
     if not slots:
@@ -173,12 +186,14 @@ def _claim_due(ledger: Ledger, now: int, entry: Entry, token: str, result: Visit
         latest = slots[-len(timely) - 1] if len(timely) < len(slots) else slots[0]
         result.missed.append(Missed(latest, skipped, "late" if len(timely) < len(wanted) else "catchup"))
     claimed = timely[:_BATCH]
-    ledger.cursor, ledger.fingerprint = (claimed or slots)[-1], entry.fingerprint
+    ledger.cursor, ledger.fingerprint, ledger.edit = (claimed or slots)[-1], entry.fingerprint, None
     if not claimed:
         return
     if ledger.queue not in ("", entry.queue):
         result.other_queue = ledger.queue
-    ledger.sent, ledger.queue, ledger.spent = claimed[-1], entry.queue, entry.one_off
+    ledger.sent, ledger.queue = claimed[-1], entry.queue
+    if entry.one_off:
+        ledger.spent = [*ledger.spent, entry.one_off][-_MOST_SPENT:]
     ledger.contests = [contest for contest in ledger.contests if contest.slot not in claimed]
     claims = [*ledger.claims, *(Claim(slot, f"{token}{n:02x}", now + CLAIM_TIME, 1) for n, slot in enumerate(claimed))]
     ledger.claims = claims[-_MOST_CLAIMS:]
@@ -195,14 +210,14 @@ def _starting_point(ledger: Ledger, entry: Entry) -> int:
     if isinstance(timetable, Interval) and ledger.cursor <= floor:
         return entry.not_before - timetable.period
     # An edit must not fire for a time at which the old definition was in force.
-    if entry.is_new or ledger.fingerprint != entry.fingerprint:
+    if entry.is_new:
         floor = max(floor, entry.loaded_at)
+    elif ledger.fingerprint != entry.fingerprint and ledger.edit:
+        floor = max(floor, ledger.edit[1])
     if isinstance(timetable, Interval):
         return ledger.cursor + max(floor - ledger.cursor, 0) // timetable.period * timetable.period
     return ledger.cursor if isinstance(timetable, UserWritten) else max(ledger.cursor, floor)
 
 
-def _is_spent(ledger: Ledger, entry: Entry) -> bool:
-    if not entry.one_off or not ledger.spent:
-        return False
-    return ledger.spent[0] == entry.one_off[0] and ledger.spent[1] >= entry.one_off[1]
+def _has_ended(ledger: Ledger, now: int, entry: Entry) -> bool:
+    return entry.one_off in ledger.spent or (entry.not_after is not None and now >= entry.not_after)

@@ -3,9 +3,11 @@
 import contextlib
 import logging
 import math
+import struct
 import time
 from typing import Any
 
+from amqp.exceptions import FrameSyntaxError
 from celery import Celery
 from celery.beat import BeatLazyFunc
 from kombu.exceptions import ContentDisallowed, EncodeError, SerializerNotInstalled
@@ -22,10 +24,13 @@ _HOPELESS = (
     ContentDisallowed,
     DblockError,
     EncodeError,
+    FrameSyntaxError,
     LookupError,
+    OverflowError,
     SerializerNotInstalled,
     TypeError,
     ValueError,
+    struct.error,
 )
 
 

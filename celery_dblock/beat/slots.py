@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from datetime import datetime, timedelta, timezone, tzinfo
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from celery import schedules
 
@@ -110,7 +111,7 @@ class UserWritten(Timetable):
         self._ask_again = 0
 
     def next_after(self, last: int) -> int | None:
-        return self._ask_again or None
+        return self._ask_again or last
 
     def due(self, last: int, now: int) -> tuple[Sequence[int], int]:
         is_due, seconds = self._schedule.is_due(to_datetime(last).astimezone(self._zone))
@@ -129,6 +130,9 @@ def timetable_of(schedule: Any, zone: tzinfo) -> Timetable:
         return UserWritten(schedule, zone)
     if getattr(schedule, "nowfun", None):
         zone = schedule.now().tzinfo or zone
+    # A pytz zone knows only one offset when it is given to datetime().
+    if name := getattr(zone, "zone", None):
+        zone = ZoneInfo(name)
     if isinstance(schedule, schedules.crontab):
         return Crontab(schedule, zone)
     if isinstance(schedule, schedules.solar):

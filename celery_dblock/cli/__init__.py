@@ -14,10 +14,14 @@ class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except DblockError as error:
+        except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
+            raise
+        except Exception as error:
             from celery_dblock.text import printable
 
-            raise click.ClickException(printable(str(error))) from None
+            # Others come from the user's own tasks and schedule, which the commands load.
+            message = str(error) if isinstance(error, DblockError) else f"{type(error).__name__}: {error}"
+            raise click.ClickException(printable(message)) from None
 
 
 @click.group(cls=_Group)

@@ -1,5 +1,6 @@
 """``check``: finds what is wrong, and names the remedy."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from celery_dblock.errors import ConfigurationError, StoreUnavailable
 from celery_dblock.locks.acquiring import new_owner
 from celery_dblock.stores.connect import store_for
 from celery_dblock.stores.store import Store
+from celery_dblock.stores.urls import has_password_parameter
 from celery_dblock.tasks import startup
 from celery_dblock.units import SECOND
 
@@ -47,6 +49,8 @@ def check(app: Celery, as_json: bool) -> None:
 
 
 def _store_problems(store: Store) -> Iterator[str]:
+    if has_password_parameter(store.settings.backend or "") and "CELERY_DBLOCK_BACKEND" not in os.environ:
+        yield "`celery report` would print the password in dblock_backend's query: move it to dblock_backend_options"
     key = f"check:{new_owner()}"
     try:
         for _ in ("insert", "update"):

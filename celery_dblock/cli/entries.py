@@ -9,11 +9,11 @@ from dateutil.parser import isoparse
 
 from celery_dblock.beat import Scheduler, ledger
 from celery_dblock.beat.entries import Entry
-from celery_dblock.beat.slots import Interval, UserWritten
+from celery_dblock.beat.slots import Interval, RelativeInterval, UserWritten
 from celery_dblock.cli.output import clock, print_json_array, print_table, say
 from celery_dblock.stores.connect import store_for
 from celery_dblock.stores.store import Store
-from celery_dblock.units import to_datetime, to_moment
+from celery_dblock.units import LONGEST, to_datetime, to_moment
 
 
 def load_entries(app: Celery) -> tuple[list[Entry], list[str]]:
@@ -70,5 +70,8 @@ def _upcoming(entry: Entry, cursor: int, after: int) -> Iterator[int]:
     last = max(after, entry.not_before - 1)
     if isinstance(timetable, Interval) and (grid := max(cursor, entry.not_before)):
         last -= (last - grid) % timetable.period
-    while (slot := timetable.next_after(last)) is not None and (entry.not_after is None or slot < entry.not_after):
+    elif isinstance(timetable, RelativeInterval) and 0 < cursor < last:
+        last = [cursor, *timetable.due(cursor, last)[0]][-1]
+    end = entry.not_after or after + LONGEST
+    while (slot := timetable.next_after(last)) is not None and slot < end:
         yield (last := slot)

@@ -31,7 +31,7 @@ def try_once(store: Store, key: str, call: Call, sender: object) -> Holding | Re
             verdict, record = store.update(PREFIX + key, as_rule(rules.admit, call, HOST, os.getpid()))
         except BaseException:
             # The write may have gone through, with only its reply lost.
-            change_later(store, key, holders.release, call.owner, False)
+            change_later(store, key, holders.release, call.owner, "unfinished")
             call.owner = new_owner()
             raise
         if isinstance(verdict, Refusal):
@@ -43,7 +43,7 @@ def try_once(store: Store, key: str, call: Call, sender: object) -> Holding | Re
         # After a long pause in this process, the lock may be someone else's before the body has even begun.
         if holding.stands():
             return holding
-        change_later(store, key, holders.release, call.owner, False)
+        change_later(store, key, holders.release, call.owner, "unfinished")
         call.owner = new_owner()
 
 

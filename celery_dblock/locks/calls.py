@@ -77,7 +77,7 @@ class Refusal(NamedTuple):
     retry_after: int
     """When the obstacle will be gone, unless it is renewed."""
     delay: int = 0
-    """When a deferred call should try again. For a discarded one, how long ago its original finished."""
+    """When a deferred call should try again. For a discarded one, the age of its original's result, if any."""
     turn: Turn | None = None
 
 

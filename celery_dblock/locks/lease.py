@@ -75,10 +75,10 @@ class Holding:
 
     def stands(self) -> bool:
         if self._lapsed() and not (self._ousted or self._released):
-            self._renew()
+            self.renew()
         return not self._ousted and (self._released or not self._lapsed())
 
-    def release(self, finished: bool) -> None:
+    def release(self, outcome: holders.Outcome) -> None:
         """Give the lock back. If the store does not answer, go on trying in the background."""
         if self._released:
             return
@@ -86,11 +86,11 @@ class Holding:
         heartbeat.cancel(self._beat)
         if self._recorded:
             try:
-                rule = as_rule(holders.hand_back, self.holder, finished)
+                rule = as_rule(holders.hand_back, self.holder, outcome)
                 if not self._store.update(PREFIX + self.key, rule, self._record)[0]:
                     self._lose()
             except BaseException as error:
-                change_later(self._store, self.key, holders.release, self.holder.owner, finished)
+                change_later(self._store, self.key, holders.release, self.holder.owner, outcome)
                 if not isinstance(error, StoreUnavailable):
                     raise
         if signals.lock_released.receivers:
@@ -101,12 +101,15 @@ class Holding:
 
     def _beat(self) -> None:
         third = self._ttl / SECOND / 3
-        renewed = self._renew()
-        if not (self._released or self._ousted):
-            due = self._confirmed + third if renewed else time.monotonic() + jitter.around(min(third / 4, 1))
-            heartbeat.set(self._beat, due)
+        renewed = False
+        try:
+            renewed = self.renew()
+        finally:
+            if not (self._released or self._ousted):
+                due = self._confirmed + third if renewed else time.monotonic() + jitter.around(min(third / 4, 1))
+                heartbeat.set(self._beat, due)
 
-    def _renew(self) -> bool:
+    def renew(self) -> bool:
         asked = time.monotonic()
         # By now the store has forgotten whether anybody took over.
         if (asked - self._confirmed) * SECOND > self._ttl + LINGER:

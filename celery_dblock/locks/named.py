@@ -51,4 +51,4 @@ def lock(
         holding.keep_alive()
         yield Lease(holding)
     finally:
-        holding.release(finished=True)
+        holding.release("result")

@@ -19,7 +19,9 @@ def admit(state: LockState, now: int, call: Call, host: str, pid: int) -> Grant 
         return Grant(holder, recorded=True)
     if refusal := _check_copies(state, now, call):
         return refusal
-    if call.limits.debounce and not call.resumed and (refusal := marks.check_burst(state, now, call)):
+    # A message that the broker hands back may be a superseded one that only waited for its ETA.
+    is_debounced = call.limits.debounce and not call.is_retry and not (call.resumed and call.slot)
+    if is_debounced and (refusal := marks.check_burst(state, now, call)):
         return refusal
     if obstacle := _obstacle(state, now, call):
         return _refuse(state, now, call, obstacle)
@@ -50,7 +52,8 @@ def _check_copies(state: LockState, now: int, call: Call) -> Refusal | None:
     if not call.rerun and (call.resumed or _began_interval(state, call)):
         for ending in state.endings:
             if ending.task_id == call.task_id and ending.attempt == call.attempt:
-                return Refusal("discard", "finished", ending.task_id, 0, now - ending.at)
+                marks.withdraw(state, now, call.name)
+                return Refusal("discard", "finished", ending.task_id, 0, ending.result_at and now - ending.result_at)
     return None
 
 
@@ -65,13 +68,14 @@ def _obstacle(state: LockState, now: int, call: Call) -> Obstacle | None:
         until = state.start.at + limits.interval
         if _counts_as(state, now, call) < until:
             found.append(Obstacle("interval", state.start.task_id, max(until, now), max(until, now)))
-    if limits.rate and (until := rates.next_start(state.window, limits.rate)) > now:
+    if limits.rate and (until := rates.next_start(state.windows, limits.rate)) > now:
         found.append(Obstacle("rate", None, until, until))
     return max(found, key=lambda obstacle: obstacle.opening, default=None)
 
 
 def _began_interval(state: LockState, call: Call) -> bool:
-    return state.start is not None and state.start.task_id == call.name
+    # An entry may give all its slots one id.
+    return state.start is not None and state.start.task_id == call.name and state.start.at >= (call.slot or 0)
 
 
 def _continues(state: LockState, call: Call) -> bool:
@@ -83,6 +87,8 @@ def _counts_as(state: LockState, now: int, call: Call) -> int:
     """The time that the interval takes for the call's start: its slot, if it has one and has not had to outwait it."""
     if call.slot is None:
         return now
+    if _began_interval(state, call):
+        return min(call.slot, now)
     too_soon = state.start and call.slot < state.start.at + (call.limits.interval or 0)
     return now if too_soon and (call.policy != "drop" or call.resumed) else min(call.slot, now)
 
@@ -106,11 +112,14 @@ def _refuse(state: LockState, now: int, call: Call, obstacle: Obstacle) -> Refus
 
 def _start(state: LockState, now: int, call: Call, host: str, pid: int) -> Grant:
     limits = call.limits
-    if (limits.interval or state.start) and not _continues(state, call):
-        interval = max(limits.interval or 0, state.start.interval if state.start else 0)
-        state.start = Start(now + interval, _counts_as(state, now, call), interval, call.task_id)
-    if limits.rate:
-        state.window = rates.with_start(state.window, limits.rate, now)
+    # A call that begins anew, after a kill or a lost reply, begins its interval anew.
+    if (limits.interval or state.start) and not call.is_retry:
+        # A task that shares the lock may have a longer interval, and needs to see this start too.
+        before = state.start or Start(0, 0, 0, None)
+        expires = max(before.expires, now + (limits.interval or 0))
+        state.start = Start(expires, _counts_as(state, now, call), limits.interval or before.interval, call.task_id)
+    if limits.rate or state.windows:
+        state.windows = rates.with_start(state.windows, limits.rate, now)
     holder = Holder(now + limits.ttl, call.owner, now, call.task_id, call.attempt, host, pid, limits.concurrency)
     recorded = limits.concurrency is not None or len(state.holders) < _MOST_UNLIMITED_HOLDERS
     if recorded:

@@ -84,7 +84,8 @@ class Ending(NamedTuple):
     expires: int
     task_id: str
     attempt: str
-    at: int
+    result_at: int
+    """When it began to store its result, or zero if it had none, having handed its id on."""
 
 
 class Ousted(NamedTuple):
@@ -94,9 +95,9 @@ class Ousted(NamedTuple):
     token: int
 
 
+_LISTS: dict[str, Any] = {"endings": Ending, "windows": Window}
 _PARTS: dict[str, Any] = {
     "start": Start,
-    "window": Window,
     "line": Line,
     "queued": Mark,
     "pending": Mark,
@@ -112,7 +113,8 @@ class LockState:
     holders: Sequence[Holder] = ()
     endings: Sequence[Ending] = ()
     start: Start | None = None
-    window: Window | None = None
+    windows: Sequence[Window] = ()
+    """One for each period in use, since tasks that share a lock may differ. The latest in use is last."""
     line: Line | None = None
     queued: Mark | None = None
     """The call that ``lock_unique`` merges others into."""
@@ -128,8 +130,8 @@ class LockState:
         for name, value in data.items():
             if name == "holders":
                 self.holders = [Holder(*holder) for holder in value if holder[0] + LINGER > now]
-            elif name == "endings":
-                self.endings = [Ending(*ending) for ending in value if ending[0] > now]
+            elif name in _LISTS:
+                setattr(self, name, [_LISTS[name](*item) for item in value if item[0] > now])
             elif name not in _PARTS:
                 self._unknown = {**(self._unknown or {}), name: value}
             elif value[0] > now:
@@ -144,7 +146,7 @@ class LockState:
                 continue
             if name == "holders":
                 data[name], until = part, max(part).expires + LINGER
-            elif name == "endings":
+            elif name in _LISTS:
                 data[name], until = part, max(part).expires
             elif name == "_unknown":
                 data.update(part)

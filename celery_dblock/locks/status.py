@@ -34,10 +34,10 @@ def read_state(store: Store, key: str) -> tuple[LockState, int]:
 
 def time_limits(state: LockState, now: int) -> dict[str, int]:
     """Which of "interval" and "rate" allow no start now, and until when."""
-    start, window = state.start, state.window
+    start, window = state.start, state.windows[-1] if state.windows else None
     until = {
-        "interval": start.at + start.interval if start else 0,
-        "rate": rates.next_start(window, Rate(window.starts, window.period)) if window else 0,
+        "interval": min(start.at + start.interval, start.expires) if start else 0,
+        "rate": rates.next_start([window], Rate(window.starts, window.period)) if window else 0,
     }
     return {reason: moment for reason, moment in until.items() if moment > now}
 

@@ -13,7 +13,7 @@ from sqlalchemy.exc import DBAPIError
 from celery_dblock import jitter
 from celery_dblock.errors import ConfigurationError
 from celery_dblock.rows import locking
-from celery_dblock.rows.queries import table_of
+from celery_dblock.rows.queries import bracketed, table_of
 from celery_dblock.sql_errors import is_contention
 
 _METHODS = {
@@ -42,7 +42,7 @@ def claim_rows(engine: sa.Engine, query: sa.Select[Any], limit: int = 1) -> Iter
         raise ConfigurationError("claim_rows needs a SQLAlchemy Engine for MySQL, MariaDB, PostgreSQL or SQLite")
     if type(limit) is not int or limit < 1:
         raise ConfigurationError(f"claim_rows: limit={limit!r} is not valid: give a whole number above zero")
-    table = table_of(query)
+    table, query = table_of(query), bracketed(query)
     with engine.connect() as connection:
         _set_isolation(connection)
         for tries in itertools.count():

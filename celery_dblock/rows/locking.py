@@ -20,7 +20,7 @@ _PROBE_SIZE = 64
 def on_postgresql(connection: sa.Connection, query: Query, table: sa.Table, limit: int) -> Rows:
     # PostgreSQL locks after it has sorted, so only the rows that it returns.
     lock = _keys_of(query, table).limit(limit).with_for_update(skip_locked=True, of=table)
-    while keys := _keys(connection, lock):
+    while keys := _keys(connection, table, lock):
         if rows := connection.execute(query.where(_among(table, keys))).all():
             return rows
         connection.rollback()
@@ -38,7 +38,7 @@ def on_mysql(connection: sa.Connection, query: Query, table: sa.Table, limit: in
     tried: set[Key] = set()
     size = max(_PROBE_SIZE, 2 * limit)
     while True:
-        page = _keys(connection, _keys_of(query, table).limit(size))
+        page = _keys(connection, table, _keys_of(query, table).limit(size))
         connection.rollback()
         candidates = [key for key in page if key not in tried]
         # With few workers the first are free, and there is no need to search.
@@ -58,7 +58,9 @@ def _take(connection: sa.Connection, query: Query, table: sa.Table, keys: list[K
     while keys:
         if len(keys) == 1:
             locked = _keys(
-                connection, sa.select(*table.primary_key).where(_among(table, keys)).with_for_update(skip_locked=True)
+                connection,
+                table,
+                sa.select(*table.primary_key).where(_among(table, keys)).with_for_update(skip_locked=True),
             )
         else:
             locked = [key for some in _in_lists(keys) for key in _lock_listed(connection, _probe(table), some)]
@@ -74,6 +76,9 @@ def _take(connection: sa.Connection, query: Query, table: sa.Table, keys: list[K
 def _find_free(connection: sa.Connection, query: Query, table: sa.Table, keys: list[Key], limit: int) -> list[Key]:
     """The first of the keys that nobody holds and that still match."""
     probe = _probe(table) if query.whereclause is None else _probe(table).where(query.whereclause)
+    # From SQLAlchemy 2.1, what was given to params() stays on the statement.
+    if given := getattr(query, "_params", None):
+        probe = probe.params(given)
     free: list[Key] = []
     for some in _in_lists(keys):
         free += _lock_listed(connection, probe.limit(limit - len(free)), some)
@@ -99,7 +104,9 @@ def _probe(table: sa.Table) -> Query:
     """Locks a list of keys one by one and in order, up to a limit. With IN, MySQL may lock their neighbours too."""
     columns = list(table.primary_key)
     # The first member is empty. It gives the list the key's own types and collations, or no index would be used.
-    typed = sa.select(sa.literal_column("0").label("position"), *(c.label(f"key_{n}") for n, c in enumerate(columns)))
+    typed = sa.select(
+        sa.literal_column("0").label("dblock_position"), *(c.label(f"dblock_key_{n}") for n, c in enumerate(columns))
+    )
     members = [
         sa.select(
             sa.literal_column(str(row)),
@@ -108,17 +115,19 @@ def _probe(table: sa.Table) -> Query:
         for row in range(_PROBE_SIZE)
     ]
     listed = sa.union_all(typed.where(sa.false()).correlate(None), *members).subquery("dblock_candidates")
-    joined = listed.join(table, sa.and_(*(column == listed.c[f"key_{n}"] for n, column in enumerate(columns))))
-    probe = sa.select(listed.c.position).select_from(joined).prefix_with("STRAIGHT_JOIN")
+    joined = listed.join(table, sa.and_(*(column == listed.c[f"dblock_key_{n}"] for n, column in enumerate(columns))))
+    probe = sa.select(listed.c.dblock_position).select_from(joined).prefix_with("STRAIGHT_JOIN")
     return probe.with_hint(table, "FORCE INDEX (PRIMARY)").with_for_update(skip_locked=True)
 
 
 def _keys_of(query: Query, table: sa.Table) -> Query:
-    return query.with_only_columns(*table.primary_key, maintain_column_froms=True)
+    # The order may refer to a label by its name.
+    labels = [column for column in query.selected_columns if isinstance(column, sa.Label)]
+    return query.with_only_columns(*table.primary_key, *labels, maintain_column_froms=True)
 
 
-def _keys(connection: sa.Connection, select: Query) -> list[Key]:
-    return [tuple(row) for row in connection.execute(select)]
+def _keys(connection: sa.Connection, table: sa.Table, select: Query) -> list[Key]:
+    return [tuple(row[: len(table.primary_key)]) for row in connection.execute(select)]
 
 
 def _among(table: sa.Table, keys: list[Key]) -> sa.ColumnElement[bool]:

@@ -33,6 +33,13 @@ def table_of(query: object) -> sa.Table:
     return tables[0]
 
 
+def bracketed(query: sa.Select[Any]) -> sa.Select[Any]:
+    """SQLAlchemy puts no brackets around text, so an OR in it would swallow the condition that is added next."""
+    query = query.where()
+    query._where_criteria = tuple(map(sa.Grouping, query._where_criteria))
+    return query
+
+
 def _parts(expression: Any) -> Iterator[Any]:
     """An expression and all that is in it, but for subqueries, which may summarise as they like."""
     if not isinstance(expression, sa.ScalarSelect | sa.Select | sa.FromClause) or isinstance(expression, sa.Function):

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import time
 
 from celery import Celery
 
@@ -15,8 +14,9 @@ from celery_dblock.stores.memory import MemoryBackend
 from celery_dblock.stores.pruning import keep_pruned
 from celery_dblock.stores.store import Store
 from celery_dblock.stores.urls import kind_of, plain, redact
-from celery_dblock.threads import heartbeat
 from celery_dblock.units import SECOND
+
+_FIRST_CONTACT = 3.0
 
 stand_in: Backend | None = None
 """While the pytest fixture is in use, every app's backend."""
@@ -59,13 +59,14 @@ def _backend(app: Celery, settings: Settings) -> Backend:
 
 
 def announce(store: Store) -> None:
-    """Log which store this process uses, and what is unsafe about its server. That may be down, so nothing waits."""
+    """Log which store this process uses, and what is unsafe about its server.
+
+    It connects here and now, briefly, so that whatever a driver imports late is imported before there are other
+    threads: an import that is under way when the pool forks hangs the child, and under gevent can stop the worker.
+    """
     label = store.backend.label
     logs.log(logging.INFO, "store_chosen", f"celery-dblock uses {label}", store=label)
-
-    def warn() -> None:
-        with contextlib.suppress(StoreUnavailable):
-            for warning in store.retrying(lambda link: link.warnings()):
-                logs.log(logging.WARNING, "store_unsafe", warning, store=label)
-
-    heartbeat.set(warn, time.monotonic())
+    with contextlib.suppress(StoreUnavailable):
+        for warning in store.retrying(lambda link: link.warnings(), timeout=_FIRST_CONTACT):
+            logs.log(logging.WARNING, "store_unsafe", warning, store=label)
+    store.pool.close()

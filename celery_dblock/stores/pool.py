@@ -64,7 +64,8 @@ class Pool:
 
     def discard(self, link: Link) -> None:
         """Give back a link that failed. Whatever broke it has most likely broken the idle ones."""
-        self.give_back(link)
+        self.give_back(None)
+        link.close()
         self.close()
 
     def close(self) -> None:

@@ -34,9 +34,15 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _decode = json.JSONDecoder().raw_decode
 
 
+_CONTENTION = "other writers kept changing the record"
+
+
+class Contended(StoreUnavailable):
+    """The store works, but this writer lost every race. That is no outage, and no reason to run without a lock."""
+
+
 class _LostRace(Exception):
-    def __str__(self) -> str:
-        return "other writers kept changing the record"
+    pass
 
 
 class Store:
@@ -121,8 +127,8 @@ class Store:
             try:
                 result = self._once(attempt, deadline, timeout / 2)
                 break
-            except _LostRace as error:
-                cause, pause = str(error), jitter.backoff(tries, 0.002, 0.1)
+            except _LostRace:
+                cause, pause = _CONTENTION, jitter.backoff(tries, 0.002, 0.1)
             except self._passing_errors as error:
                 # The last try is often cut short by the deadline, and the one before says more.
                 if not cause or time.monotonic() < deadline:
@@ -155,7 +161,8 @@ class Store:
     def _unavailable(self, cause: str) -> StoreUnavailable:
         for secret in self.backend.secrets:
             cause = cause.replace(secret, "***")
-        error = StoreUnavailable(f"The store {self.backend.label} is unavailable: {' '.join(cause.split())}")
+        kind = Contended if cause == _CONTENTION else StoreUnavailable
+        error = kind(f"The store {self.backend.label} is unavailable: {' '.join(cause.split())}")
         self._failing = True
         signals.store_failed.send(None, store=self.backend.label, error=error)
         return error

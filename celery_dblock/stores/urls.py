@@ -35,6 +35,10 @@ def redact(url: str) -> str:
     return ";".join(_PASSWORD.sub(r"\1***\3", _PARAMETER.sub(r"\1***", part)) for part in split_list(url))
 
 
+def has_password_parameter(url: str) -> bool:
+    return _PARAMETER.search(url) is not None
+
+
 def secrets_of(url: str, options: Mapping[str, Any]) -> tuple[str, ...]:
     """Longest first, so that removing one leaves no part of another."""
     found = {

@@ -10,10 +10,11 @@ from celery.exceptions import Ignore
 from celery_dblock import jitter
 from celery_dblock.beat.headers import CATCHUP, SLOT
 from celery_dblock.errors import StoreUnavailable
-from celery_dblock.locks import acquiring
+from celery_dblock.locks import acquiring, marks
 from celery_dblock.locks.calls import Call, Refusal, Turn
-from celery_dblock.locks.lease import Holding
+from celery_dblock.locks.lease import Holding, change_later
 from celery_dblock.stores.connect import store_for
+from celery_dblock.stores.store import Contended
 from celery_dblock.tasks import messages, slot_check
 from celery_dblock.tasks.options import Options
 from celery_dblock.units import SECOND, to_moment
@@ -42,14 +43,15 @@ def admit(task: Any, options: Options, request: Context | None, key: str) -> Hol
         if request is None or request.is_eager:
             return _admit_in_place(task, options, request, key, call)
         return _admit_message(task, options, request, key, call, outages)
-    except StoreUnavailable:
-        if options.on_store_error == "run":
+    except StoreUnavailable as error:
+        change_later(store_for(task.app), key, marks.withdraw, call.name)
+        if options.on_store_error == "run" and not isinstance(error, Contended):
             return None
         raise
 
 
 def _describe(call: Call, task: Any, request: Context) -> None:
-    call.task_id = request.id
+    call.task_id = str(request.id)
     call.queues = not request.is_eager
     if request.retries or request.replaced_task_nesting:
         call.attempt = f"{request.retries or 0}.{request.replaced_task_nesting or 0}"
@@ -64,6 +66,7 @@ def _read_headers(call: Call, task: Any, options: Options, request: Context) -> 
     if SLOT in request.headers:
         slot_check.check(task, request, options.on_store_error)
         call.slot = to_moment(datetime.fromisoformat(request.headers[SLOT]))
+        call.attempt += f".{call.slot}"
         if request.headers.get(CATCHUP) == "all":
             call.resumed = True
     notes = messages.take_notes(request)
@@ -87,11 +90,13 @@ def _admit_in_place(task: Any, options: Options, request: Context | None, key: s
 
 def _admit_message(task: Any, options: Options, request: Context, key: str, call: Call, outages: int) -> Holding:
     store = store_for(task.app)
+    if call.resumed:
+        messages.restore_result(task, request)
     while True:
         try:
             outcome = acquiring.try_briefly(store, key, call, task)
-        except StoreUnavailable:
-            if options.on_store_error != "defer":
+        except StoreUnavailable as error:
+            if options.on_store_error != "defer" and not isinstance(error, Contended):
                 raise
             outcome = Refusal("defer", "store", None, 0, round(slot_check.outage_delay(outages) * SECOND), call.turn)
         if isinstance(outcome, Holding):
@@ -100,7 +105,7 @@ def _admit_message(task: Any, options: Options, request: Context, key: str, call
         if outcome.action == "drop":
             messages.end(task, request, _dropped(task, options, call, key, outcome))
         if outcome.action == "discard":
-            if not messages.result_is_missing(task, request):
+            if not (outcome.delay and messages.result_is_missing(task, request)):
                 messages.dropped(task, call.task_id, key, outcome.reason, None, 0)
                 raise Ignore
             # The original may have been killed between its release and its result, and somebody waits for that.

@@ -95,7 +95,7 @@ class LockedTask(Task):
     def on_replace(self, sig: Any) -> Any:
         # An eager replacement runs inside this call, and would wait for it for ever.
         if self.request.is_eager and (holding := guard.holding_of(self)):
-            holding.release(finished=True)
+            holding.release("handed on")
         return super().on_replace(sig)
 
     # Naming a base class takes the place of the one that Celery gives a Django project.

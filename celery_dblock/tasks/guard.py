@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 from celery import Task, signals
 from celery.app.task import Context
-from celery.exceptions import Reject
+from celery.exceptions import Ignore, Reject, Retry
 
+from celery_dblock.locks.holders import Outcome
 from celery_dblock.locks.lease import Holding
+from celery_dblock.tasks import messages
 from celery_dblock.tasks.admission import Skipped, admit
 
 _ADMITTED = "_dblock_admitted"
@@ -45,6 +47,8 @@ def holds(key: str) -> bool:
 def protect(cls: Any) -> None:
     if not _is_ours(vars(cls).get("__call__")):
         _wrap_call(cls)
+    if cls.track_started:
+        signals.task_prerun.connect(messages.remember_result)
     # The user's own hook runs with the lock, and not at all for a call that is refused.
     if _is_customised(cls, "before_start") and not _is_ours(vars(cls).get("before_start")):
         _wrap_before_start(cls)
@@ -67,22 +71,23 @@ def _wrap_call(cls: Any) -> None:
             holding = _acquire(task, request, args, kwargs)
         except Skipped:
             return None
-        finished = False
+        outcome: Outcome = "unfinished"
         token = _running.set(Run(task, holding, _running.get()))
         try:
             if holding:
                 holding.keep_alive()
             # Celery's tracer does the same for a task that has no __call__ of its own.
             result = task.run(*args, **kwargs) if request and is_plain else inner(task, *args, **kwargs)
-            finished = True
+            outcome = "result"
             return result
         except Exception as error:
-            finished = not (isinstance(error, Reject) and error.requeue)
+            if not (isinstance(error, Reject) and error.requeue):
+                outcome = "handed on" if isinstance(error, Ignore | Retry) else "result"
             raise
         finally:
             _running.reset(token)
             if holding:
-                holding.release(finished)
+                holding.release(outcome)
 
     _install(cls, "__call__", __call__)
     cls._outermost = cls
@@ -123,7 +128,7 @@ def _acquire(task: Any, request: Context | None, args: Sequence[Any], kwargs: Ma
 
 def _release_if_never_called(task: Any, **_: Any) -> None:
     if isinstance(holding := task.request.__dict__.pop(_ADMITTED, None), Holding):
-        holding.release(finished=False)
+        holding.release("unfinished")
 
 
 def _inner(cls: Any, name: str) -> Callable[..., Any]:

@@ -74,7 +74,7 @@ class KeyMaker:
             # The caller has a model where the worker has a raw dict. If it is invalid, the task will say so.
             if isinstance(arguments.get(name), dict):
                 with contextlib.suppress(ValueError):
-                    arguments[name] = model.model_validate(arguments[name])
+                    arguments[name] = _without_random_defaults(model.model_validate(arguments[name]))
         return arguments
 
     def _ask_function(self, function: Callable[..., object], arguments: dict[str, Any]) -> Sequence[object]:
@@ -113,7 +113,10 @@ def _plain(value: Any, text_keys: bool) -> Any:
     if isinstance(value, type) or inspect.isroutine(value):
         return {"$name": f"{value.__module__}.{value.__qualname__}"}
     if hasattr(value, "model_dump"):
-        return _plain(value.model_dump(mode="json"), text_keys)
+        # Not its dump, which hides secrets alike and lists sets in any order.
+        return _plain(dict(value), text_keys)
+    if hasattr(value, "get_secret_value"):
+        return {"$secret": digest(_spell(_plain(value.get_secret_value(), text_keys)))}
     try:
         encoded = JSONEncoder().default(value)
     except TypeError:
@@ -132,6 +135,16 @@ def _dict_key(key: Any, text_keys: bool) -> str:
         return f"${plain}" if plain.startswith("$") else plain
     # The JSON serializer turns other keys into text.
     return _spell(plain) if text_keys else f"$key:{_spell(plain)}"
+
+
+def _without_random_defaults(model: Any) -> Any:
+    """A default that is made anew each time, such as a UUID, would give one call many keys."""
+    random: dict[str, None] = {}
+    for name, field in type(model).model_fields.items():
+        with contextlib.suppress(TypeError):
+            if name not in model.model_fields_set and field.default_factory() != getattr(model, name):
+                random[name] = None
+    return model.model_copy(update=random)
 
 
 def _pydantic_models(run: Callable[..., object]) -> dict[str, Any]:

@@ -24,6 +24,9 @@ WIRE = "dblock_serializer"
 """The header that remembers a call's own serializer, which Celery does not tell the task."""
 
 
+_EARLIER_RESULT = "_dblock_earlier_result"
+
+
 class Event(NamedTuple):
     """What `Ignore` carries to the main process, which alone knows whether events are on, and keeps them in order."""
 
@@ -48,7 +51,12 @@ def defer(task: Any, request: Context, delay: float, notes: Mapping[str, Any], *
             end(task, request, TaskRevokedError("expired"), expired=True)
         delay = min(delay, left)
     # Before the publish, or it could overwrite the result. A copy's state belongs to its original.
-    if task.track_started and why["reason"] != "copy" and _stores_results(task, request):
+    if (
+        task.track_started
+        and why["reason"] != "copy"
+        and not request.get(_EARLIER_RESULT)
+        and _stores_results(task, request)
+    ):
         task.backend.store_result(request.id, None, states.PENDING, request=request)
     try:
         _publish_again(task, request, delay, notes)
@@ -73,7 +81,7 @@ def _publish_again(task: Any, request: Context, delay: float, notes: Mapping[str
         "compression": request.get("compression"),
     }
     kept = {name: value for name, value in kept.items() if value is not None}
-    signature = task.signature_from_request(request, countdown=delay, add_to_parent=False, **kept)
+    signature = task.signature_from_request(request, countdown=countdown(task, delay), add_to_parent=False, **kept)
     signature.options["headers"] = {**(signature.options.get("headers") or {}), NOTES: json.dumps(notes)}
     signature.apply_async()
 
@@ -129,6 +137,26 @@ def result_state(task: Any, task_id: str) -> str | None:
         with contextlib.suppress(Exception):
             return str(task.backend.get_task_meta(task_id, cache=False)["status"])
     return None
+
+
+def remember_result(task: Any, **_: Any) -> None:
+    """Under ``track_started``, Celery is about to write STARTED over the result of a copy's original."""
+    request = task.request
+    is_repeat = NOTES in (request.headers or ()) or (request.delivery_info or {}).get("redelivered")
+    if is_repeat and task.track_started and result_state(task, request.id) in states.READY_STATES:
+        setattr(request, _EARLIER_RESULT, task.backend.get_task_meta(request.id, cache=False))
+
+
+def restore_result(task: Any, request: Context) -> None:
+    if earlier := request.get(_EARLIER_RESULT):
+        task.backend.store_result(request.id, earlier["result"], earlier["status"], earlier["traceback"], request)
+
+
+def countdown(task: Any, seconds: float) -> float:
+    """Celery routes a delay on quorum queues by its whole seconds, and refuses one that has none."""
+    queues = task.app.amqp.queues.values()
+    has_quorum = any((queue.queue_arguments or {}).get("x-queue-type") == "quorum" for queue in queues)
+    return max(seconds, 1) if has_quorum else seconds
 
 
 def result_is_missing(task: Any, request: Context) -> bool:

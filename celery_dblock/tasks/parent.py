@@ -36,6 +36,8 @@ def request_class(base: Any) -> type:
             error = getattr(exc_info.exception, "exc", exc_info.exception)
             if isinstance(error, Ignore) and error.args and isinstance(event := error.args[0], messages.Event):
                 self.send_event(event.kind, **event.fields)
+                if event.fields.get("expired"):
+                    _withdraw(self.task, self)
             return super().on_failure(exc_info, send_failed_event, return_ok)
 
         def on_timeout(self, soft: bool, timeout: float) -> Any:
@@ -63,7 +65,7 @@ def _free_when_gone(request: Any) -> None:
 
     def free() -> Callable[[], None] | None:
         if _is_gone(pid):
-            return change_later(store_for(task.app), key, holders.bury, request.id, HOST, pid)
+            return change_later(store_for(task.app), key, holders.bury, str(request.id), HOST, pid)
         if time.monotonic() < give_up:
             heartbeat.set(free, time.monotonic() + 0.05)
         return None
@@ -87,11 +89,15 @@ def _is_gone(pid: int) -> bool:
 
 def on_revoked(task: Any, request: Context, expired: bool) -> None:
     """A call that is revoked or expires while it waits never reaches the task's own hooks."""
-    if (key := _key(task, request)) is not None:
-        change_later(store_for(task.app), key, marks.withdraw, request.id)
+    _withdraw(task, request)
     error = TaskRevokedError("expired" if expired else "revoked")
     messages.fail_chords_ahead(task, request, error)
     messages.end_successors(task, request, error)
+
+
+def _withdraw(task: Any, request: Any) -> None:
+    if (key := _key(task, request)) is not None:
+        change_later(store_for(task.app), key, marks.withdraw, str(request.id))
 
 
 def _key(task: Any, request: Any) -> str | None:

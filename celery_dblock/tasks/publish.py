@@ -40,19 +40,21 @@ def publish(task: Any, send: Send, args: Sequence[Any], kwargs: Mapping[str, Any
         return send(**given)
 
     store, key = store_for(task.app), options.keys(args, kwargs)
+    # An eager call's result is stored nowhere, so another caller would wait for it for ever.
+    can_share = options.unique == "raise" or not task.app.conf.task_always_eager
     sending = marks.Sending(
         options.limits,
-        task_id=given.get("task_id") or uuid(),
+        task_id=str(given.get("task_id") or uuid()),
         delay=_delay(task, given),
-        may_merge=not any(given.get(name) for name in _IDENTITY) and not guard.holds(key),
+        may_merge=can_share and not any(given.get(name) for name in _IDENTITY) and not guard.holds(key),
         drops=options.on_conflict in ("drop", "return_none"),
         coalesces=options.on_conflict == "coalesce",
     )
-    given["task_id"] = sending.task_id
+    given["task_id"] = given.get("task_id") or sending.task_id
     burst_before = None
     with contextlib.suppress(StoreUnavailable):
         if options.limits.debounce:
-            burst_before = _join_burst(store, key, sending, given)
+            burst_before = _join_burst(task, store, key, sending, given)
         elif earlier := _enqueue(task, store, key, sending):
             if options.unique == "raise":
                 raise acquiring.busy(key, earlier)
@@ -67,17 +69,21 @@ def publish(task: Any, send: Send, args: Sequence[Any], kwargs: Mapping[str, Any
 def _enqueue(task: Any, store: Store, key: str, sending: marks.Sending) -> Refusal | None:
     earlier = store.update(PREFIX + key, as_rule(marks.enqueue, sending))[0]
     # A worker that holds a revoked call for its ETA may not say so before then.
-    if earlier and earlier.reason == "queued" and messages.result_state(task, str(earlier.holder)) == states.REVOKED:
+    if (
+        earlier
+        and earlier.reason == "queued"
+        and messages.result_state(task, str(earlier.holder)) in states.READY_STATES
+    ):
         store.update(PREFIX + key, as_rule(marks.withdraw, earlier.holder))
         return store.update(PREFIX + key, as_rule(marks.enqueue, sending))[0]
     return earlier
 
 
-def _join_burst(store: Store, key: str, sending: marks.Sending, given: dict[str, Any]) -> Burst | None:
+def _join_burst(task: Any, store: Store, key: str, sending: marks.Sending, given: dict[str, Any]) -> Burst | None:
     wait, before = store.update(PREFIX + key, as_rule(marks.join_burst, sending))[0]
     given["headers"] = {**(given.get("headers") or {}), messages.NOTES: json.dumps({"noted": True})}
     if wait > sending.delay:
-        given.update(eta=None, countdown=min(wait, sending.limits.max_delay) / SECOND)
+        given.update(eta=None, countdown=messages.countdown(task, min(wait, sending.limits.max_delay) / SECOND))
     return before
 
 

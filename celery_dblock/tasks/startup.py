@@ -51,7 +51,6 @@ class Checks(bootsteps.Step):
             logs.log(logging.WARNING, "ignored_option", warning)
         options = [task._options for task in locked_tasks(app)]
         if options or app.conf.get("dblock_backend") or "dblock" in str(app.conf.beat_scheduler):
-            # This imports the driver before the pool forks, which spares each child a slow first task.
             announce(store_for(app))
             logs.listen()
 
