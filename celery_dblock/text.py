@@ -1,12 +1,25 @@
 """Users' text, made fit for a key or a terminal."""
 
 import hashlib
+import json
+from collections.abc import Callable
 
 _LONGEST_KEY = 200
 
 
 def to_bytes(text: str) -> bytes:
     return text.encode("utf-8", "surrogatepass")
+
+
+def json_encoder(sort_keys: bool) -> Callable[[object], str]:
+    """Compact, in ASCII. `json.dumps` sets its C encoder up anew for each call, which costs more than a record does."""
+    plain = json.JSONEncoder(separators=(",", ":"), sort_keys=sort_keys, check_circular=False)
+    try:
+        make, quote = vars(json.encoder)["c_make_encoder"], json.encoder.encode_basestring_ascii
+        encode = make(None, plain.default, quote, None, ":", ",", sort_keys, False, True)
+    except (KeyError, TypeError):
+        return plain.encode
+    return lambda value: "".join(encode(value, 0))
 
 
 def digest(text: str) -> str:

@@ -161,7 +161,7 @@ def test_a_store_that_was_used_before_a_fork_serves_parent_and_children(kind, ma
 
 
 @sql_stores
-def test_pruning_beside_live_locks_deletes_only_the_dead(kind, make_app, monkeypatch):
+def test_pruning_beside_live_locks_deletes_only_the_dead(kind, make_app):
     app = make_app(kind, dblock_timeout=60)
     store = store_for(app)
     past = store.read("key")[1] - DAY

@@ -13,22 +13,24 @@ from celery_dblock.stores.urls import redact, secrets_of
 from celery_dblock.text import to_bytes
 from celery_dblock.threads import within
 
-# ARGV is empty for a read. For a swap: the new value, its lifetime, the version expected, and the bounds on the clock.
-# The reply is the time if the swap won, and otherwise the time and the record. Lua's own conversion to text would
-# round microseconds, hence string.format.
+# ARGV is empty for a read. A swap has the new value, and then its terms: the lifetime, the version expected, and the
+# bounds on the clock. The reply is the time if the swap won, and otherwise the time and the record. Lua's own
+# conversion to text would round microseconds, hence string.format.
 _SCRIPT = Script("""
 local time = redis.call('TIME')
 local now = time[1] * 1000000 + time[2]
-local in_time = ARGV[1] and now >= tonumber(ARGV[4]) and now <= tonumber(ARGV[5])
-if in_time and ARGV[3] == '0' and redis.call('SET', KEYS[1], ARGV[1], 'NX', 'PX', ARGV[2]) then
+local lifetime, expected, earliest, latest = string.match(ARGV[2] or '', '(%d+) (%d+) (%d+) (%d+)')
+local in_time = lifetime and now >= earliest + 0 and now <= latest + 0
+if in_time and expected == '0' and redis.call('SET', KEYS[1], ARGV[1], 'NX', 'PX', lifetime) then
     return now
 end
 local value = redis.call('GET', KEYS[1]) or ''
 local version, expires = string.match(value, '^(%d+) (%d+) ')
-local vacant = in_time and version and tonumber(expires) < tonumber(string.match(ARGV[1], '^%d+'))
-if in_time and version == ARGV[3] or vacant and ARGV[3] == '0' then
-    redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
-    return now
+if in_time and version then
+    if version == expected or expected == '0' and expires + 0 < string.match(ARGV[1], '^%d+') + 0 then
+        redis.call('SET', KEYS[1], ARGV[1], 'PX', lifetime)
+        return now
+    end
 end
 return string.format('%.0f ', now) .. value
 """)
@@ -59,14 +61,9 @@ class RedisLink(Link):
         return _reading(key, self._client.run(_SCRIPT, self._prefix + key, (), self.deadline))
 
     def swap(self, key: bytes, version: int, new: Record, earliest: int, latest: int) -> Reading:
-        arguments = (
-            b"%d %d %b" % (new.version, new.expires, new.body.encode()),
-            b"%d" % ((new.expires - earliest + GRACE) // 1000),
-            b"%d" % version,
-            b"%d" % earliest,
-            b"%d" % latest,
-        )
-        reply = self._client.run(_SCRIPT, self._prefix + key, arguments, self.deadline)
+        value = b"%d %d %b" % (new.version, new.expires, new.body.encode())
+        terms = b"%d %d %d %d" % ((new.expires - earliest + GRACE) // 1000, version, earliest, latest)
+        reply = self._client.run(_SCRIPT, self._prefix + key, (value, terms), self.deadline)
         return Reading(new, reply) if isinstance(reply, int) else _reading(key, reply)
 
     def page(self, prefix: bytes, cursor: Any) -> Page:

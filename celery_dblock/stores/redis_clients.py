@@ -17,11 +17,22 @@ from celery_dblock.threads import within
 
 Values = list[tuple[bytes, bytes | None]]
 
+_CHUNK = 1 << 14
+
+
+def _packed(*words: bytes) -> bytes:
+    packed = b""
+    for word in words:
+        packed += b"$%d\r\n%b\r\n" % (len(word), word)
+    return packed
+
 
 class Script:
     def __init__(self, source: str) -> None:
         self.source = source
-        self.sha = hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest().encode()
+        self.sha = hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+        self.call = _packed(b"EVALSHA", self.sha.encode(), b"1")
+        self.load_and_call = _packed(b"EVAL", source.encode(), b"1")
 
 
 class Client(Protocol):
@@ -43,12 +54,15 @@ class ServerClient:
         connection.connect()
         self._connection = connection
         self._socket = connection._sock
+        self._timeout = 0.0
 
     def run(self, script: Script, key: bytes, arguments: Sequence[bytes], deadline: float) -> int | bytes:
-        try:
-            return self._call(deadline, b"EVALSHA", script.sha, b"1", key, *arguments)  # type: ignore[no-any-return]
-        except redis.exceptions.NoScriptError:
-            return self._call(deadline, b"EVAL", script.source.encode(), b"1", key, *arguments)  # type: ignore[no-any-return]
+        words = _packed(key, *arguments)
+        self._send(deadline, b"*%d\r\n%b%b" % (4 + len(arguments), script.call, words))
+        if (reply := self._script_reply()) is None:
+            self._send(deadline, b"*%d\r\n%b%b" % (4 + len(arguments), script.load_and_call, words))
+            reply = self._script_reply()
+        return reply or b""
 
     def scan(self, pattern: bytes, cursor: Any, count: int, deadline: float) -> tuple[Values, Any]:
         cursor, keys = self._call(deadline, b"SCAN", cursor or b"0", b"MATCH", pattern, b"COUNT", b"%d" % count)
@@ -66,11 +80,34 @@ class ServerClient:
         self._connection.disconnect()
 
     def _call(self, deadline: float, *words: bytes) -> Any:
-        self._socket.settimeout(max(deadline - time.monotonic(), 0.001))
-        self._socket.sendall(
-            b"*%d\r\n%b" % (len(words), b"".join([b"$%d\r\n%b\r\n" % (len(word), word) for word in words]))
-        )
+        self._send(deadline, b"*%d\r\n%b" % (len(words), _packed(*words)))
         return self._connection.read_response()
+
+    def _send(self, deadline: float, command: bytes) -> None:
+        # Setting the timeout is a system call, and most operations start with the same time left.
+        left = deadline - time.monotonic()
+        if not left * 0.98 < self._timeout <= left:
+            self._timeout = max(left * 0.99, 0.001)
+            self._socket.settimeout(self._timeout)
+        self._socket.sendall(command)
+
+    def _script_reply(self) -> int | bytes | None:
+        """A number, a string, or None if the server lacks the script. redis-py's parser costs more than the trip."""
+        received = b""
+        while chunk := self._socket.recv(_CHUNK):
+            received += chunk
+            line, is_whole, rest = received.partition(b"\r\n")
+            if not is_whole:
+                continue
+            if line[:1] == b":":
+                return int(line[1:])
+            if line.startswith(b"-NOSCRIPT"):
+                return None
+            if not line.startswith(b"$"):
+                raise redis.ResponseError(line[1:].decode(errors="replace"))
+            if len(rest) == int(line[1:]) + 2:
+                return bytes(rest[:-2])
+        raise redis.ConnectionError("the server closed the connection")
 
 
 class ClusterClient:
@@ -82,7 +119,7 @@ class ClusterClient:
     def run(self, script: Script, key: bytes, arguments: Sequence[bytes], deadline: float) -> int | bytes:
         def call() -> Any:
             try:
-                return self._cluster.evalsha(script.sha.decode(), 1, key, *arguments)
+                return self._cluster.evalsha(script.sha, 1, key, *arguments)
             except redis.exceptions.NoScriptError:
                 return self._cluster.eval(script.source, 1, key, *arguments)
 

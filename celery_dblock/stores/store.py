@@ -11,7 +11,7 @@ from celery_dblock.errors import ConfigurationError, StoreUnavailable
 from celery_dblock.settings import Settings
 from celery_dblock.stores.base import GRACE, NO_RECORD, Backend, Link, Reading, Record
 from celery_dblock.stores.pool import Pool
-from celery_dblock.text import to_bytes
+from celery_dblock.text import json_encoder, to_bytes
 from celery_dblock.units import MILLISECOND, SECOND
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ CLOCK_ERROR = 50 * MILLISECOND
 _CLOCK_GRAIN = 2 * MILLISECOND
 _REMEMBERED = 128
 
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_encode = json_encoder(sort_keys=False)
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -65,16 +65,12 @@ class Store:
         if known is None and self.backend.swaps_blind:
             known = self._recent.get(stored_key, NO_RECORD)
 
-        def attempt(link: Link) -> tuple[T, Record]:
-            nonlocal known
-            guess, known = known, None
-            return self._try_update(link, stored_key, rule, guess)
+        return self.retrying(self._try_update, stored_key, rule, [known] if known else [], timeout=timeout)
 
-        return self.retrying(attempt, timeout)
-
-    def _try_update(self, link: Link, key: bytes, rule: Rule[T], guess: Record | None) -> tuple[T, Record]:
-        if guess is not None and (clock := self.clock()):
-            record, guessed = guess, True
+    def _try_update(self, link: Link, key: bytes, rule: Rule[T], guesses: list[Record]) -> tuple[T, Record]:
+        if guesses and (clock := self.clock()):
+            # A guess is good for one try.
+            record, guessed = guesses.pop(), True
         else:
             (record, clock), guessed = self._timed(link.read(key)), False
         while True:
@@ -112,20 +108,22 @@ class Store:
     def records(self, prefix: bytes) -> Iterator[tuple[bytes, Record, int]]:
         cursor = None
         while True:
-            page = self.retrying(lambda link: link.page(prefix, cursor))
+            page = self.retrying(lambda link, cursor: link.page(prefix, cursor), cursor)
             for key, record in page.records:
                 yield key, record, page.now
             if (cursor := page.cursor) is None:
                 return
 
-    def retrying(self, attempt: Callable[[Link], T], timeout: float | None = None) -> T:
+    def retrying(self, attempt: Callable[..., T], *arguments: Any, timeout: float | None = None) -> T:
+        """Call ``attempt(link, *arguments)`` until it returns, or time is up."""
         began = time.monotonic()
         timeout = self._timeout if timeout is None else min(timeout, self._timeout)
         deadline = began + timeout
         tries, cause = 0, ""
         while True:
             try:
-                result = self._once(attempt, deadline, timeout / 2)
+                # Half the time, so that a connection that has gone silent leaves the other half for a new one.
+                result = self._once(attempt, arguments, deadline, timeout / 2)
                 break
             except _LostRace:
                 cause, pause = _CONTENTION, jitter.backoff(tries, 0.002, 0.1)
@@ -145,10 +143,10 @@ class Store:
             signals.store_answered.send(None, seconds=time.monotonic() - began)
         return result
 
-    def _once(self, attempt: Callable[[Link], T], deadline: float, patience: float) -> T:
+    def _once(self, attempt: Callable[..., T], arguments: tuple[Any, ...], deadline: float, patience: float) -> T:
         link = self.pool.take(deadline, patience)
         try:
-            result = attempt(link)
+            result = attempt(link, *arguments)
         except _LostRace:
             self.pool.give_back(link)
             raise

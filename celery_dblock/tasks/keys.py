@@ -12,12 +12,12 @@ from typing import Any
 from kombu.utils.json import JSONEncoder
 
 from celery_dblock.errors import ConfigurationError
-from celery_dblock.text import digest, shorten
+from celery_dblock.text import digest, json_encoder, shorten
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 # Text that reads as no other JSON value needs no quotes, which keeps keys easy to type.
 _BARE = re.compile(r"(?!(?:true|false|null|NaN|Infinity)\Z)[A-Za-z_][\w.@/-]*", re.ASCII)
-_spell = json.JSONEncoder(separators=(",", ":"), sort_keys=True, check_circular=False).encode
+_spell = json_encoder(sort_keys=True)
 
 
 class KeyMaker:
@@ -29,7 +29,8 @@ class KeyMaker:
         self._text_keys = task.serializer == "json"
         parameters = self._signature.parameters
         is_simple = all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters.values())
-        self._simple_names = tuple(parameters) if is_simple else None
+        self._defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
+        self._positional_counts = range(len(parameters) - len(self._defaults), len(parameters) + 1 if is_simple else 0)
 
         self._function: Callable[..., object] | None = lock_key if callable(lock_key) else None
         self._names = None if self._function or lock_key == "*" else self._checked_names(lock_key)
@@ -45,7 +46,9 @@ class KeyMaker:
             values = [arguments[name] for name in self._names]
         else:
             # Only a digest, since arguments can be secret.
-            return shorten(f"{self.lock_name}:#{digest(_spell(self._checked_plain(arguments)))}")
+            is_plain = _SCALARS.issuperset(map(type, arguments.values()))
+            spelled = _spell(arguments if is_plain else self._checked_plain(arguments))
+            return shorten(f"{self.lock_name}:#{digest(spelled)}")
         words = (
             value if isinstance(value, str) and _BARE.fullmatch(value) else _spell(value)
             for value in self._checked_plain(values)
@@ -64,8 +67,10 @@ class KeyMaker:
         return tuple(names)
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        if not kwargs and self._simple_names is not None and len(args) == len(self._simple_names):
-            arguments = dict(zip(self._simple_names, args, strict=True))
+        # Signature.bind is slow, and most calls are simply positional.
+        if not kwargs and len(args) in self._positional_counts:
+            arguments = self._defaults.copy()
+            arguments.update(zip(self._signature.parameters, args, strict=False))
         else:
             bound = self._signature.bind(*args, **kwargs)
             bound.apply_defaults()
@@ -102,7 +107,7 @@ def _plain(value: Any, text_keys: bool) -> Any:
     """The value as JSON would hold it. What JSON lacks is tagged with its kind, under a key that no dict gets."""
     if type(value) in _SCALARS:
         return value
-    if isinstance(value, Mapping):
+    if isinstance(value, dict | Mapping):
         return {_dict_key(key, text_keys): _plain(item, text_keys) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item, text_keys) for item in value]
@@ -130,7 +135,7 @@ def _plain(value: Any, text_keys: bool) -> Any:
 
 
 def _dict_key(key: Any, text_keys: bool) -> str:
-    plain = _plain(key, text_keys)
+    plain = key if type(key) is str else _plain(key, text_keys)
     if isinstance(plain, str):
         return f"${plain}" if plain.startswith("$") else plain
     # The JSON serializer turns other keys into text.

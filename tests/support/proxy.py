@@ -91,5 +91,5 @@ class Proxy(contextlib.AbstractContextManager):
         return True
 
 
-WRITE = rb"INSERT|UPDATE|^\*9\r\n"
+WRITE = rb"INSERT|UPDATE|^\*6\r\n\$7\r\nEVALSHA"
 """Matches a swap in SQL and in Redis."""
