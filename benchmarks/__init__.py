@@ -1,0 +1,1 @@
+"""Measurements on throwaway servers. Figures are comparable only within one run."""

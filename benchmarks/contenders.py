@@ -1,0 +1,68 @@
+"""One task, unlocked and under each lock, each with a real worker of its own."""
+
+import contextlib
+import time
+
+from tests.support.project import Project
+
+_TASK = """
+done = os.open(journal.folder / "done", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+@app.task(name="task", shared=False, **options)
+def task(number, hold=False):
+    if hold:
+        journal.note("start")
+        journal.wait_at(number)
+    os.write(done, b".")
+"""
+_OURS = "from celery_dblock import SingletonTask\noptions = dict(base=SingletonTask{})"
+_SET_UPS = {
+    "unlocked": "options = {}",
+    "celery-once": (
+        "from celery_once import QueueOnce\n"
+        "app.conf.ONCE = {'backend': 'celery_once.backends.Redis', 'settings': {'url': app.conf.broker_url}}\n"
+        "options = dict(base=QueueOnce, once={'graceful': True})"
+    ),
+    "celery-singleton": (
+        "from celery_singleton import Singleton\n"
+        "app.conf.singleton_backend_url = app.conf.broker_url\n"
+        "options = dict(base=Singleton)"
+    ),
+    "dblock": _OURS.format(""),
+    "dblock, lock_unique": _OURS.format(", lock_unique=True"),
+}
+
+
+class Contender(contextlib.AbstractContextManager):
+    def __init__(self, servers, name, store="redis"):
+        self.name = f"{name} on {store}" if name.startswith("dblock") else name
+        url = servers.url(store) if name.startswith("dblock") else None
+        self.project = Project(_SET_UPS[name] + _TASK, url, servers.url("redis"), task_ignore_result=True)
+        self.task = self.project.task
+        self.calls = 0
+
+    def __enter__(self):
+        self.start_worker()
+        return self
+
+    def __exit__(self, *_):
+        self.project.__exit__()
+
+    def start_worker(self):
+        self.worker = self.project.start_worker(level="WARNING")
+        self.run(100)
+
+    @property
+    def done(self):
+        return (self.project.folder / "done").stat().st_size
+
+    def run(self, count):
+        """Tasks a second, from the first publish to the end of the last body. Each call has a key of its own."""
+        target, began = self.done + count, time.perf_counter()
+        for number in range(self.calls, self.calls + count):
+            self.task.delay(number)
+        self.calls += count
+        while self.done < target:
+            assert time.perf_counter() - began < 600, self.project.report()
+            time.sleep(0.005)
+        return count / (time.perf_counter() - began)

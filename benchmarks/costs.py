@@ -1,0 +1,124 @@
+"""A refusal, round trips, a hot key, the wait after a kill, and the start of an unrelated command."""
+
+import contextlib
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import time
+
+from benchmarks.contenders import Contender
+from benchmarks.report import table
+from celery_dblock import LockBusy, StoreUnavailable, lock
+from celery_dblock.stores.connect import store_for
+from tests.support.proxy import Proxy
+from tests.support.racing import app_on, race
+from tests.support.servers import REAL_STORES, SQL_SERVERS
+
+LOCKS = ["celery-once", "celery-singleton", "dblock", "dblock, lock_unique"]
+HOT_SECONDS = 60
+LONGEST_WAIT = 75
+
+
+def hold(contender, number):
+    before = len(contender.project.notes("start"))
+    contender.task.delay(number, True)
+    return contender.project.wait("start", before + 1)[-1]["pid"]
+
+
+def refusal(servers, name):
+    with Contender(servers, name) as contender:
+        hold(contender, "held")
+        began = time.perf_counter()
+        for _ in range(2000):
+            contender.task.delay("held", True)
+        # The one free child reaches this call only after all the refusals.
+        contender.run(1)
+        return name, f"{(time.perf_counter() - began) / 2:.2f} ms"
+
+
+def round_trips(servers, kind):
+    with Proxy(servers.url(kind)) as link:
+        app = app_on(
+            link.url,
+            **({"dblock_backend_options": {"connect_args": {"ssl_disabled": True}}} if kind == "mysql" else {}),
+        )
+        store_for(app).read("connect")
+        link.recording = True
+        for number in range(200):
+            with lock(str(number % 100), app=app):
+                pass
+        run = len(link.requests) / 200
+        with lock("held", app=app):
+            link.requests.clear()
+            for _ in range(200):
+                with contextlib.suppress(LockBusy), lock("held", app=app):
+                    pass
+            return kind, f"{run:.2f}", f"{len(link.requests) / 200:.2f}"
+
+
+def hot_key(servers, kind, limits):
+    app = app_on(servers.url(kind))
+
+    def contend(*_):
+        admitted = refused = errors = 0
+        until = time.monotonic() + HOT_SECONDS
+        while time.monotonic() < until:
+            try:
+                with lock("hot", app=app, **limits):
+                    admitted += 1
+            except LockBusy:
+                refused += 1
+            except StoreUnavailable:
+                errors += 1
+        return admitted, refused, errors
+
+    admitted, refused, errors = map(sum, zip(*race(50, contend), strict=True))
+    return kind, "rate" if limits else "mutex", admitted // HOT_SECONDS, refused // HOT_SECONDS, errors
+
+
+def after_kill(servers, name):
+    def until_free(contender, number):
+        began, before = time.monotonic(), len(contender.project.notes("start"))
+        while len(contender.project.notes("start")) == before:
+            if time.monotonic() - began > LONGEST_WAIT:
+                return f"over {LONGEST_WAIT} s"
+            contender.task.delay(number, True)
+            time.sleep(0.05)
+        contender.project.journal.open(number)
+        return f"{time.monotonic() - began:.1f} s"
+
+    with Contender(servers, name) as contender:
+        os.kill(hold(contender, "child"), signal.SIGKILL)
+        child = until_free(contender, "child")
+        hold(contender, "worker")
+        contender.worker.kill()
+        contender.project.start_worker(level="WARNING")
+        return name, child, until_free(contender, "worker")
+
+
+def import_time():
+    script = "import celery.bin.worker, time\nbegan = time.perf_counter()\n"
+    script += "import celery_dblock.cli\nprint(time.perf_counter() - began)"
+    # Importing celery.bin.celery would load this package too early to time it.
+    return statistics.median(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(15))
+
+
+def main(servers):
+    table("Start of an unrelated celery command", ["Added"], [[f"{import_time() * 1000:.1f} ms"]])
+    table("A refused call, from publish to end", ["Lock", "Time"], (refusal(servers, name) for name in LOCKS))
+    table(
+        "Round trips", ["Store", "A run", "A refusal"], (round_trips(servers, kind) for kind in ["redis", *SQL_SERVERS])
+    )
+    hot = (
+        hot_key(servers, kind, limits)
+        for kind in REAL_STORES
+        for limits in ({}, {"concurrency": None, "rate": "1000000/m"})
+    )
+    table("50 processes on one key", ["Store", "Limit", "Admitted a second", "Refused a second", "Errors"], hot)
+    table(
+        "Until the key is free",
+        ["Lock", "Child killed", "Worker killed"],
+        (after_kill(servers, name) for name in LOCKS[:3]),
+    )
