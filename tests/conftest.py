@@ -2,6 +2,7 @@ import contextlib
 import os
 
 import pytest
+from celery.result import AsyncResult
 from hypothesis import HealthCheck, settings
 
 from celery_dblock import logs, signals
@@ -17,6 +18,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 pytest_plugins = ["pytester"]
+
+# It unsubscribes whenever the collector runs, even from inside another command on the same connection, and that
+# deadlocks redis-py. These processes are short-lived, and can keep their subscriptions.
+del AsyncResult.__del__
 
 _projects = []
 
