@@ -18,9 +18,10 @@ def main():
     ]
     for number, (name, share) in enumerate(bars):
         top, length = 36 + number * ROW, round(float(share) * WIDTH)
+        colour = "#27a" if "dblock" in name else "#aaa"
         lines += [
             f'<text x="{LEFT - 8}" y="{top + 14}" text-anchor="end">{name}</text>',
-            f'<rect x="{LEFT}" y="{top}" width="{length}" height="19" fill="{"#27a" if "dblock" in name else "#aaa"}"/>',
+            f'<rect x="{LEFT}" y="{top}" width="{length}" height="19" fill="{colour}"/>',
             f'<text x="{LEFT + length + 6}" y="{top + 14}">{share}</text>',
         ]
     (DOCS / "throughput.svg").write_text("\n".join([*lines, "</svg>", ""]))

@@ -11,7 +11,7 @@ done = os.open(journal.folder / "done", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 @app.task(name="task", shared=False, **options)
 def task(number, hold=False):
     if hold:
-        journal.note("start")
+        journal.note("start", number=number)
         journal.wait_at(number)
     os.write(done, b".")
 """

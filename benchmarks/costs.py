@@ -1,7 +1,9 @@
 """A refusal, round trips, a hot key, the wait after a kill, and the start of an unrelated command."""
 
 import contextlib
+import math
 import os
+import random
 import signal
 import statistics
 import subprocess
@@ -22,9 +24,8 @@ LONGEST_WAIT = 75
 
 
 def hold(contender, number):
-    before = len(contender.project.notes("start"))
     contender.task.delay(number, True)
-    return contender.project.wait("start", before + 1)[-1]["pid"]
+    return contender.project.wait("start", number=number)[0]["pid"]
 
 
 def refusal(servers, name):
@@ -80,22 +81,28 @@ def hot_key(servers, kind, limits):
 
 def after_kill(servers, name):
     def until_free(contender, number):
-        began, before = time.monotonic(), len(contender.project.notes("start"))
-        while len(contender.project.notes("start")) == before:
+        began = time.monotonic()
+        while len(contender.project.notes("start", number=number)) == 1:
             if time.monotonic() - began > LONGEST_WAIT:
-                return f"over {LONGEST_WAIT} s"
+                return math.inf
             contender.task.delay(number, True)
             time.sleep(0.05)
         contender.project.journal.open(number)
-        return f"{time.monotonic() - began:.1f} s"
+        return time.monotonic() - began
+
+    def shown(seconds):
+        return f"over {LONGEST_WAIT} s" if seconds == math.inf else f"{seconds:.1f} s"
 
     with Contender(servers, name) as contender:
-        os.kill(hold(contender, "child"), signal.SIGKILL)
-        child = until_free(contender, "child")
+        children = []
+        while len(children) < 7 and math.inf not in children:
+            os.kill(hold(contender, number := f"child {len(children)}"), signal.SIGKILL)
+            children.append(until_free(contender, number))
+            time.sleep(random.uniform(1, 3))
         hold(contender, "worker")
         contender.worker.kill()
         contender.project.start_worker(level="WARNING")
-        return name, child, until_free(contender, "worker")
+        return name, shown(statistics.median(children)), shown(max(children)), shown(until_free(contender, "worker"))
 
 
 def import_time():
@@ -119,6 +126,6 @@ def main(servers):
     table("50 processes on one key", ["Store", "Limit", "Admitted a second", "Refused a second", "Errors"], hot)
     table(
         "Until the key is free",
-        ["Lock", "Child killed", "Worker killed"],
+        ["Lock", "Child killed", "At worst", "Worker killed"],
         (after_kill(servers, name) for name in LOCKS[:3]),
     )

@@ -12,7 +12,7 @@ from example import accounts as pool
 from tests.support.racing import race
 from tests.support.servers import SQL_SERVERS
 
-SECONDS = 3
+SECONDS = 2
 WORK = 0.005
 
 jobs = sa.Table(

@@ -7,9 +7,10 @@ import time
 import pytest
 
 from celery_dblock import ConfigurationError, LockBusy, lock
-from celery_dblock.stores import pruning
+from celery_dblock.stores import crowds, pruning
 from celery_dblock.stores.base import Record
 from celery_dblock.stores.connect import store_for
+from celery_dblock.stores.store import Store
 from celery_dblock.units import DAY, HOUR, SECOND
 from tests.support.processes import wait_for
 from tests.support.racing import app_on, race
@@ -105,6 +106,26 @@ def test_threads_lose_no_update(store):
     for thread in threads:
         thread.join()
     assert store.read("key")[0] == {"count": 200}
+
+
+def test_a_writer_that_lost_a_race_gives_way_before_its_next_write(app, monkeypatch):
+    store, pauses = store_for(app), []
+    rival = Store(store.backend, store.settings)
+    interruptions = iter(range(3))
+
+    def interrupted(data, now):
+        if next(interruptions, None) is not None:
+            rival.update("key", add_one)
+        return add_one(data, now)
+
+    monkeypatch.setattr(crowds, "_MEMORY", 3600)
+    monkeypatch.setattr(store._crowds, "pause", lambda key: pauses.append(key) or 0)
+    store.update("key", interrupted)
+    assert (store.read("other")[0], len(pauses)) == ({}, 3)
+    for _ in range(20):
+        store.update("key", add_one)
+    assert 3 < len(pauses) < 20
+    assert store.read("key")[0] == {"count": 24}
 
 
 def test_a_newer_format_is_refused_and_left_alone(store):

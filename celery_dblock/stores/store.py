@@ -10,6 +10,7 @@ from celery_dblock import jitter, signals
 from celery_dblock.errors import ConfigurationError, StoreUnavailable
 from celery_dblock.settings import Settings
 from celery_dblock.stores.base import GRACE, NO_RECORD, Backend, Link, Reading, Record
+from celery_dblock.stores.crowds import Crowds
 from celery_dblock.stores.pool import Pool
 from celery_dblock.text import json_encoder, to_bytes
 from celery_dblock.units import MILLISECOND, SECOND
@@ -54,6 +55,7 @@ class Store:
         self._timeout = settings.timeout / SECOND
         self._clock_offset: int | None = None
         self._recent: dict[bytes, Record] = {}
+        self._crowds = Crowds()
         self._failing = False
         self._passing_errors: tuple[type[Exception], ...] = (OSError, *backend.errors)
 
@@ -62,6 +64,9 @@ class Store:
     ) -> tuple[T, Record]:
         """Apply a rule atomically. `known` is the record as last seen, which saves a read if it still stands."""
         stored_key = to_bytes(self._prefix + key)
+        # Only what starts afresh gives way. A release or a renewal has a lease to look after.
+        if stored_key in self._crowds and known is None and timeout is None:
+            time.sleep(min(self._crowds.pause(stored_key), self._timeout / 10))
         if known is None and self.backend.swaps_blind:
             known = self._recent.get(stored_key, NO_RECORD)
 
@@ -84,10 +89,14 @@ class Store:
                 if reading is not None and reading.record is new:
                     self._timed(reading)
                     self._remember(key, new)
+                    if key in self._crowds:
+                        self._crowds.won(key)
                     return verdict, new
                 if not guessed:
-                    raise _LostRace
+                    self._crowds.lost(key)
+                    raise _LostRace(key)
             elif not guessed:
+                self._crowds.pop(key, None)
                 return verdict, record
             (record, clock), guessed = self._timed(reading or link.read(key)), False
 
@@ -125,8 +134,10 @@ class Store:
                 # Half the time, so that a connection that has gone silent leaves the other half for a new one.
                 result = self._once(attempt, arguments, deadline, timeout / 2)
                 break
-            except _LostRace:
-                cause, pause = _CONTENTION, jitter.backoff(tries, 0.002, 0.1)
+            except _LostRace as race:
+                # The longer an operation has waited, the sooner it tries again.
+                hurry = max(deadline - time.monotonic(), 0) / timeout
+                cause, pause = _CONTENTION, min(self._crowds.pause(race.args[0]), timeout / 10) * hurry**2
             except self._passing_errors as error:
                 # The last try is often cut short by the deadline, and the one before says more.
                 if not cause or time.monotonic() < deadline:
