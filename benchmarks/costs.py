@@ -8,6 +8,7 @@ import signal
 import statistics
 import subprocess
 import sys
+import textwrap
 import time
 
 from benchmarks.contenders import Contender
@@ -106,9 +107,15 @@ def after_kill(servers, name):
 
 
 def import_time():
-    script = "import celery.bin.worker, time\nbegan = time.perf_counter()\n"
-    script += "import celery_dblock.cli\nprint(time.perf_counter() - began)"
-    # Importing celery.bin.celery would load this package too early to time it.
+    # The command is loaded without its plugins, so that what remains is only what this package adds.
+    script = textwrap.dedent("""
+        import importlib.metadata, time
+        importlib.metadata.entry_points = lambda **_: []
+        import celery.bin.celery
+        began = time.perf_counter()
+        import celery_dblock.cli
+        print(time.perf_counter() - began)
+    """)
     return statistics.median(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(15))
 
 

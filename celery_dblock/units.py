@@ -15,6 +15,8 @@ DAY = 24 * HOUR
 # Keeps every stored time exact as a double, which is all that Redis's Lua has.
 LONGEST = 100 * 365 * DAY
 
+Duration = float | timedelta | str
+
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 _UNITS = {
     spelling: length

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 
 from celery import Celery, current_app
 
@@ -13,9 +12,7 @@ from celery_dblock.locks.lease import Lease
 from celery_dblock.settings import checked, parse_ttl
 from celery_dblock.stores.connect import store_for
 from celery_dblock.text import shorten
-from celery_dblock.units import parse_duration, parse_rate
-
-Duration = float | timedelta | str
+from celery_dblock.units import Duration, parse_duration, parse_rate
 
 
 @contextmanager

@@ -32,7 +32,7 @@ def default_store(conf: Any) -> Choice:
     if kind_of(results) == "sql" and not plain(results).startswith("sqlite"):
         return results, dict(conf.database_engine_options or {})
     if broker.startswith("filesystem://"):
-        # A sender's "out" is a worker's "in", so only the folder above is the same for both. kombu reads the folders.
+        # A sender's "out" is a worker's "in", so only the folder above is the same for both.
         folder = os.path.dirname(os.path.abspath(transport.get("data_folder_out", "data_out")))
         return f"sqlite:///{os.path.join(folder, 'celery-dblock.sqlite')}", {}
     raise ConfigurationError(

@@ -1,7 +1,6 @@
 """The task classes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from datetime import timedelta
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,8 +16,7 @@ from celery_dblock.stores.connect import store_for
 from celery_dblock.tasks import guard
 from celery_dblock.tasks.options import Options, read_options
 from celery_dblock.tasks.publish import publish
-
-Duration = float | timedelta | str
+from celery_dblock.units import Duration
 
 
 class LockedTask(Task):
