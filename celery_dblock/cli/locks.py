@@ -96,11 +96,10 @@ def release(app: Celery, key: str, reset: bool, yes: bool, as_json: bool) -> Non
         click.confirm(f"{'Reset' if reset else 'Release'} {printable(key)}?", abort=True, err=True)
     freed = bool(vars(state)) and status.free(store, key, reset)
     if as_json:
-        print_json({"key": key, "released": freed})
-    elif freed:
-        say(f"Released {key}.")
-    else:
-        say(f"Nothing holds {key}; `dblock list` shows how keys are spelled.")
-    if not (reset or as_json) and (limits := status.time_limits(state, now)):
+        return print_json({"key": key, "released": freed})
+    hint = "" if vars(state) else "; `dblock list` shows how keys are spelled"
+    say(f"Released {key}." if freed else f"Nothing holds {key}{hint}.")
+    if not reset and (limits := status.time_limits(state, now)):
         until = clock(to_datetime(max(limits.values())))
         say(f"Its {' and '.join(limits)} still stands until {until}; --reset forgets that.")
+    return None
