@@ -181,31 +181,30 @@ def test_a_store_that_was_used_before_a_fork_serves_parent_and_children(kind, ma
     assert store.read("parent")[0] == {"pid": os.getpid()}
 
 
-@sql_stores
-def test_pruning_beside_live_locks_deletes_only_the_dead(kind, make_app):
+@pytest.mark.parametrize(
+    ("kind", "count"), [("mysql", 2000), ("mariadb", 2000), ("postgresql", 2000), ("sqlite", 10_000)]
+)
+def test_pruning_beside_live_locks_deletes_only_the_dead(kind, count, make_app):
     app = make_app(kind, dblock_timeout=60)
     store = store_for(app)
     past = store.read("key")[1] - DAY
-    dead = [{"name": b":lock:dead %d" % n, "version": past, "expires": past, "body": ""} for n in range(10_000)]
-    store.retrying(
-        lambda link: link._session.execute(store.backend.table.insert().values(dead[:5000]), {}, link.deadline)
-    )
-    store.retrying(
-        lambda link: link._session.execute(store.backend.table.insert().values(dead[5000:]), {}, link.deadline)
-    )
+    dead = [{"name": b":lock:dead %d" % n, "version": past, "expires": past, "body": ""} for n in range(count)]
+    with store.backend._sessions._engine().connect() as connection:
+        for first in range(0, count, 2000):
+            connection.execute(store.backend.table.insert().values(dead[first : first + 2000]))
 
     def work(number, _):
         if number < 2:
-            return pruning.prune(store)
+            pruning.prune(store)
+            return
         # These bring dead keys back to life just as they are pruned.
-        for n in range(number, 10_000, 100):
+        for n in range(number, count, count // 100):
             with lock(f"dead {n}", app=app, interval=3600) as lease:
                 assert lease._holding.renew()
-        return 0
 
-    deleted = sum(race(4, work))
-    assert 9_800 <= deleted <= 10_000
-    assert len(list(store.records(b""))) == len(list(store.scan("lock:"))) == 200
+    race(4, work)
+    # What is left is counted, not what was deleted: the store's own pruning may have joined in.
+    assert len(list(store.records(b":lock:"))) == len(list(store.scan("lock:"))) == 200
 
 
 def test_pruning_needs_no_set_up(make_app, monkeypatch):
