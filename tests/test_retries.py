@@ -99,11 +99,13 @@ def test_a_copy_leaves_a_failure_standing_although_starts_are_tracked(p):
     assert len(p.notes("start", id=finish.id)) == 1
 
 
-def test_a_copy_runs_if_the_result_of_its_original_never_arrived(p):
-    result = p.job.delay("unstored", value=1)
+@pytest.mark.parametrize("state", ["PENDING", "RETRY"])
+def test_a_copy_runs_if_the_result_of_its_original_never_arrived(p, state):
+    result = p.job.delay(state, value=1)
     result.get(timeout=60)
     result.forget()
-    assert p.job.apply_async(["unstored"], {"value": 1}, task_id=result.id).get(timeout=60) == 1
+    p.app.backend.store_result(result.id, None, state)
+    assert p.job.apply_async([state], {"value": 1}, task_id=result.id).get(timeout=60) == 1
 
 
 def test_a_killed_run_that_the_broker_hands_back_runs_again_within_its_interval(p):

@@ -24,6 +24,8 @@ WIRE = "dblock_serializer"
 """The header that remembers a call's own serializer, which Celery does not tell the task."""
 
 
+# RETRY is what the attempt before left.
+_NO_RESULT = (states.PENDING, states.STARTED, states.RETRY)
 _EARLIER_RESULT = "_dblock_earlier_result"
 
 
@@ -160,7 +162,7 @@ def countdown(task: Any, seconds: float) -> float:
 
 
 def result_is_missing(task: Any, request: Context) -> bool:
-    return not _ignores_result(task, request) and result_state(task, request.id) in (states.PENDING, states.STARTED)
+    return not _ignores_result(task, request) and result_state(task, request.id) in _NO_RESULT
 
 
 def _ignores_result(task: Any, request: Context) -> bool:

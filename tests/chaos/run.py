@@ -69,4 +69,8 @@ def _come_to_rest(project, history):
         if time.monotonic() > deadline or not (history.unfinished or slot_gaps(history)):
             break
         time.sleep(0.5)
+    lines = project.logs.splitlines() if history.unfinished else []
+    history.unfinished = [
+        (call, states[call], [line for line in lines if call in line][-12:]) for call in history.unfinished
+    ]
     history.failed = [repr(project.app.AsyncResult(call).result) for call in states if states[call] == "FAILURE"]
