@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 
 import pytest
 from celery.result import AsyncResult
@@ -22,6 +23,9 @@ pytest_plugins = ["pytester"]
 # It unsubscribes whenever the collector runs, even from inside another command on the same connection, and that
 # deadlocks redis-py. These processes are short-lived, and can keep their subscriptions.
 del AsyncResult.__del__
+
+# A suite that is started in the background ignores Ctrl-C, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _projects = []
 
