@@ -22,6 +22,8 @@ __all__ = ["LockTester", "dblock"]
 
 
 class _StoppedClockBackend(MemoryBackend):
+    clock_runs = False
+
     def __init__(self) -> None:
         super().__init__()
         self.time = super().now()

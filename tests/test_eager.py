@@ -1,5 +1,6 @@
 """Eager mode, direct calls, `lock()` and the pytest fixture."""
 
+import time
 import uuid
 
 import pytest
@@ -66,7 +67,8 @@ def test_a_call_is_dropped_while_another_runs(define, dblock, heard):
 
 
 def test_a_task_runs_again_after_ten_minutes(define, dblock):
-    task = define(lock_interval="10m")
+    # Real time that passes in the body must not move the clock.
+    task = define(lambda: time.sleep(0.02) or "ran", lock_interval="10m")
     task()
     dblock.advance("9m59s")
     with pytest.raises(LockBusy) as caught:

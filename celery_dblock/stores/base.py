@@ -77,6 +77,9 @@ class Backend(ABC):
 
     needs_pruning = True
 
+    clock_runs = True
+    """Whether its clock keeps pace with real time, and so can be estimated."""
+
     swaps_blind = False
     """Whether a swap that loses returns the record, and version 0 matches an expired one. Then no read comes first."""
 

@@ -177,7 +177,7 @@ class Store:
         return error
 
     def _timed(self, reading: Reading) -> Reading:
-        if reading.now:
+        if reading.now and self.backend.clock_runs:
             # The reply took a while, so an estimate from it is behind the store's clock, never ahead.
             self._clock_offset = reading.now - time.monotonic_ns() // 1000
         return reading
