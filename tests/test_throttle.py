@@ -90,6 +90,22 @@ app.send_task = send_unless_deferred
     assert len(p.notes("start", id=result.id)) == 1
 
 
+@pytest.mark.oldest
+def test_a_deferral_that_never_reaches_rabbitmq_is_sent_again(project, proxy):
+    link = proxy("rabbitmq")
+    p = project(DEFERRING, broker=link.url, broker_pool_limit=2)
+    p.worker()
+    finish = p.hold(p.job)
+    link.stall_at = b"dblock_notes"
+    result = p.job.delay(value="kept")
+    wait_for(lambda: link.stall_at is None)
+    link.cut()
+    finish()
+    assert result.get(timeout=60) == "kept"
+    assert len(p.notes("start", id=result.id)) == 1
+    assert "Cannot defer" not in p.logs
+
+
 def test_a_long_wait_is_cut_into_deferrals_below_the_visibility_timeout(project, heard):
     p = project(job(lock_interval=4, lock_on_conflict="defer"), broker_transport_options={"visibility_timeout": 2})
     worker = p.worker()

@@ -15,6 +15,7 @@ from kombu.exceptions import ContentDisallowed, EncodeError, SerializerNotInstal
 from celery_dblock import logs
 from celery_dblock.beat import headers
 from celery_dblock.beat.entries import OPTIONS, Entry
+from celery_dblock.broker import confirming_connection
 from celery_dblock.errors import DblockError
 from celery_dblock.units import to_datetime
 
@@ -47,10 +48,7 @@ class Sender:
     def is_ready(self) -> bool:
         """Whether there is a connection. Without one, nothing should be claimed."""
         if self._producer is None and time.monotonic() - self._failed_at >= _RECONNECT_EVERY:
-            connection = self._app.connection_for_write()
-            # Without confirms, RabbitMQ's publish succeeds on a connection that is already dead.
-            if connection.transport.driver_type == "amqp":
-                connection.transport_options = {**connection.transport_options, "confirm_publish": True}
+            connection = confirming_connection(self._app)
             try:
                 connection.ensure_connection(max_retries=0)
                 self._producer = self._app.amqp.Producer(connection.default_channel, auto_declare=False)

@@ -15,6 +15,7 @@ from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu.exceptions import OperationalError
 
 from celery_dblock import logs, signals
+from celery_dblock.broker import confirming_producer
 from celery_dblock.errors import TaskDropped
 
 NOTES = "dblock_notes"
@@ -22,7 +23,6 @@ NOTES = "dblock_notes"
 
 WIRE = "dblock_serializer"
 """The header that remembers a call's own serializer, which Celery does not tell the task."""
-
 
 # RETRY is what the attempt before left.
 _NO_RESULT = (states.PENDING, states.STARTED, states.RETRY)
@@ -85,7 +85,8 @@ def _publish_again(task: Any, request: Context, delay: float, notes: Mapping[str
     kept = {name: value for name, value in kept.items() if value is not None}
     signature = task.signature_from_request(request, countdown=countdown(task, delay), add_to_parent=False, **kept)
     signature.options["headers"] = {**(signature.options.get("headers") or {}), NOTES: json.dumps(notes)}
-    signature.apply_async()
+    with confirming_producer(task.app) as producer:
+        signature.apply_async(producer=producer)
 
 
 def dropped(
