@@ -15,6 +15,10 @@ class StoreUnavailable(DblockError):
     """The store gave no answer within ``dblock_timeout``."""
 
 
+class Contended(StoreUnavailable):
+    """The store works, but this writer lost every race. That is no outage, and no reason to run without a lock."""
+
+
 class LeaseLost(DblockError):
     """The lock may now be someone else's."""
 

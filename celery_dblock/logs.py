@@ -112,7 +112,7 @@ def _slot_missed(sender: Any, entry: str, slot: datetime, **fields: Any) -> None
 
 
 def _store_failed(store: str, error: Exception, **_: Any) -> None:
-    remind(store, logging.WARNING, "store_failed", str(error), store=store)
+    remind(store, logging.WARNING, "store_failed", str(error), store=store, error=error)
 
 
 def _store_recovered(store: str, **_: Any) -> None:

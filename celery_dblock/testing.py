@@ -64,7 +64,7 @@ class LockTester:
         limits = Limits(concurrency=task._options.limits.concurrency, ttl=LONGEST)
         owner = acquiring.new_owner()
         holding = acquiring.try_once(
-            connect.store_for(task.app), key, Call(limits, "drop", owner, f"held-{owner}", is_retry=True), task
+            connect.store_for(task.app), key, Call(limits, "drop", owner, f"held-{owner}", counts=False), task
         )
         if isinstance(holding, Refusal):
             raise acquiring.busy(key, holding)

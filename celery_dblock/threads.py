@@ -1,7 +1,6 @@
 """Background work that goes on while a task hogs the CPU, under gevent too."""
 
 import importlib
-import logging
 import math
 import os
 import queue
@@ -9,12 +8,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
+
+from celery_dblock.logs import logger
 
 T = TypeVar("T")
 Job = Callable[[], object]
-
-logger = logging.getLogger("celery_dblock")
 
 _MOST_RUNNERS = 16
 _STUCK_AFTER = 0.05
@@ -54,12 +53,14 @@ class Timer:
     Most jobs are cancelled long before they are due, so setting and cancelling wake no thread if they can help it.
     """
 
+    runner_ids: ClassVar[set[int]] = set()
+    """The threads that run the jobs of any timer."""
+
     def __init__(self) -> None:
         self._reset()
         os.register_at_fork(before=self._hold_still, after_in_parent=self._go_on, after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self.runner_ids: set[int] = set()
         self._jobs: dict[Job, float] = {}
         self._wake_at = math.inf
         self._mutex = native("_thread", "allocate_lock")()
@@ -142,8 +143,13 @@ class Timer:
         native("_thread", "start_new_thread")(loop, ())
 
 
+os.register_at_fork(after_in_child=Timer.runner_ids.clear)
+
 heartbeat = Timer()
-"""Renews leases, repeats failed releases, and prunes."""
+"""Renews leases, and does nothing else that could hold a renewal up."""
+
+chores = Timer()
+"""Repeats failed releases, frees the locks of dead children, and prunes."""
 
 watchdog = Timer()
-"""Cuts connections that have gone silent. It is apart from the heartbeat, whose jobs it has to rescue."""
+"""Cuts connections that have gone silent. It is apart from the others, whose jobs it has to rescue."""

@@ -79,7 +79,7 @@ def shared_project(servers):
 def make_app(servers, cleanup):
     def make(store="memory", **settings):
         app = app_on(store if "://" in store else servers.url(store), **settings)
-        cleanup.callback(lambda: hasattr(app, "_dblock_store") and store_for(app).pool.close())
+        cleanup.callback(lambda: hasattr(app, "_dblock_store") and store_for(app).pool.close_idle())
         return app
 
     return make

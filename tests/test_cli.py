@@ -59,6 +59,11 @@ def test_list_shows_the_locks_in_force(kind, make_app):
     assert datetime.fromisoformat(holder["expires"]) - datetime.fromisoformat(holder["since"]) == timedelta(seconds=100)
 
 
+def test_list_shows_a_debounced_call_that_waits(app):
+    as_task(app, lambda: None, base=SingletonTask, name="later", lock_key=[], lock_debounce=600).delay()
+    assert [found["key"] for found in run_json(app, "list")] == ["later"]
+
+
 def test_keys_print_as_text(app):
     key = "[bold red]x[/] :smile: \x1b[2J\n\ud800"
     with lock(key, app=app):

@@ -140,3 +140,15 @@ def test_a_one_off_survives_the_death_of_the_replica_that_claimed_it(project, se
     inject(site.project, "kill before publish")
     wait_for(lambda: site.runs("once") and not site.row("once").enabled)
     assert (len(site.runs("once")), site.row("once").total_run_count) == (1, 1)
+
+
+def test_a_write_that_is_refused_for_good_holds_up_no_other(site):
+    with site.engine.begin() as connection:
+        never = "CHECK (name != 'uncountable' OR total_run_count = 0)"
+        connection.execute(sa.text(f"ALTER TABLE django_celery_beat_periodictask ADD {never}"))
+    site.admin("add('uncountable', 1)")
+    site.project.wait("start", 10, key="uncountable")
+    counted = site.row("coded").total_run_count
+    wait_for(lambda: site.row("coded").total_run_count > counted + 2)
+    site.admin("edit('uncountable', enabled=False)")
+    assert "Beat cannot write its tables" in site.project.logs

@@ -45,9 +45,9 @@ def test_a_lock_of_format_1_opens_whole():
 
 
 def test_an_entry_of_format_1_opens_whole():
-    wins, data, _ = ledger.as_rule(ledger.arrive, NOW, "first")(ENTRY_1 | {"later": 1}, NOW)
+    wins, data, _ = ledger.Ledger.rule(ledger.arrive, NOW, "first")(ENTRY_1 | {"later": 1}, NOW)
     assert (wins, json.loads(json.dumps(data))) == (True, ENTRY_1 | {"claims": [], "later": 1})
-    assert ledger.as_rule(ledger.arrive, NOW, "second")(ENTRY_1, NOW)[0] is False
+    assert ledger.Ledger.rule(ledger.arrive, NOW, "second")(ENTRY_1, NOW)[0] is False
 
 
 @pytest.mark.parametrize("kind", ["redis", "sqlite"])

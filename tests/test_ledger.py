@@ -31,7 +31,7 @@ class Record:
             assert self.visit(first_seen).claims == []
 
     def apply(self, change, *arguments):
-        verdict, data, expires = ledger.as_rule(change, *arguments)(json.loads(self.body), self.now)
+        verdict, data, expires = ledger.Ledger.rule(change, *arguments)(json.loads(self.body), self.now)
         if data is not None:
             assert expires > self.now
             self.body = json.dumps(data)
@@ -47,7 +47,7 @@ class Record:
             visit = self.visit(entry)
             self.apply(ledger.settle, visit.claims, [])
             sent += [claim.slot - MIDNIGHT for claim in visit.claims]
-            missed |= {miss.reason: miss.slots for miss in visit.missed}
+            missed |= {miss.reason: miss.skipped for miss in visit.missed}
             if not visit.claims:
                 return sent, missed
         raise AssertionError("it never ends")

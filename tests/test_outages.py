@@ -1,11 +1,17 @@
 """A store that is slow, silent, cut off or restarted."""
 
+import contextlib
 import logging
+import sqlite3
 import time
 
 import pytest
+import sqlalchemy as sa
 
 from celery_dblock import LeaseLost, LockBusy, StoreUnavailable, lock
+from celery_dblock.beat.headers import ENTRY, SLOT, TOKEN
+from celery_dblock.locks import holders
+from celery_dblock.locks.lease import change_later
 from celery_dblock.locks.status import locks_in_force
 from celery_dblock.stores.connect import store_for
 from celery_dblock.threads import heartbeat
@@ -51,7 +57,7 @@ def held(app):
 def test_no_operation_hangs_on_a_silent_peer(kind, connected, linked):
     link, app, _ = linked(kind, dblock_timeout=1)
     if not connected:
-        store_for(app).pool.close()
+        store_for(app).pool.close_idle()
     link.mode = "silent"
     with pytest.raises(StoreUnavailable, match="unavailable"):
         store_for(app).read("key")
@@ -122,6 +128,49 @@ def test_one_stuck_renewal_costs_no_other_lease(linked):
             assert sorted(held(direct)) == ["quick", "slow"]
             time.sleep(0.1)
         assert not quick.lost
+
+
+def test_failed_releases_that_pile_up_cost_no_lease(servers, make_app):
+    url = servers.url("postgresql")
+    app, patient = make_app(url), store_for(make_app(url, dblock_timeout=60))
+    with lock("stuck", app=app, interval=600):
+        pass
+    with sa.create_engine(url, poolclass=sa.NullPool).begin() as connection:
+        connection.execute(sa.text("SELECT * FROM celery_dblock FOR UPDATE"))
+        with lock("quick", app=app, ttl=3):
+            waits = [change_later(patient, "stuck", holders.clear, True) for _ in range(40)]
+            until = time.monotonic() + 5
+            while time.monotonic() < until:
+                assert held(app) == ["quick"]
+                time.sleep(0.1)
+    for wait in waits:
+        wait()
+
+
+def test_sqlite_gives_up_on_a_locked_file_whatever_its_own_timeout(tmp_path, make_app):
+    a_day = {"connect_args": {"timeout": 86400}}
+    app = make_app(f"sqlite:///{tmp_path}/db", dblock_timeout=1, dblock_backend_options=a_day)
+    wait_for(lambda: answers(app))
+    with contextlib.closing(sqlite3.connect(tmp_path / "db", isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        with pytest.raises(StoreUnavailable), lock("key", app=app):
+            pass
+
+
+def test_a_crowded_store_is_no_reason_to_run_or_fail(project, servers):
+    url, source = servers.url("sqlite"), job("run", lock_on_store_error="run") + job("plain", base=None)
+    p = project(source, store=url, dblock_timeout=1, dblock_on_store_error="fail")
+    worker = p.worker()
+    claimed = {"cursor": 1, "claims": [[0, "a", 0, 1]]}
+    store_for(p.app).update("beat:entry", lambda _, now: (None, claimed, now + 10**9))
+    slot = {ENTRY: "entry", TOKEN: "a", SLOT: "1970-01-01T00:00:00+00:00"}
+    with contextlib.closing(sqlite3.connect(url.removeprefix("sqlite:///"), isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        results = [p.run.delay(value=1), p.plain.apply_async(kwargs={"value": 2}, headers=slot)]
+        for result in results:
+            worker.wait_for_log(f"[{result.id}] ignored")
+        assert p.notes("start") == []
+    assert [result.get(timeout=60) for result in results] == [1, 2]
 
 
 def test_a_store_that_comes_back_empty_is_told_of_live_leases(servers, make_app):

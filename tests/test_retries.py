@@ -17,7 +17,7 @@ SOURCE = (
     + job("tracked", track_started=True, max_retries=0, **DROPPING)
     + job("late", acks_late=True, reject_on_worker_lost=True, lock_interval=600, **DROPPING)
     + """
-from celery.exceptions import Reject
+from celery.exceptions import Ignore, Reject
 
 @app.task(base=SingletonTask, name="auto", bind=True,
           autoretry_for=[ConnectionError], default_retry_delay=0, shared=False)
@@ -36,6 +36,14 @@ def rejecting():
     journal.note("rejecting")
     if len([note for note in journal.read() if note["event"] == "rejecting"]) == 1:
         raise Reject(requeue=True)
+    return "again"
+
+@app.task(base=SingletonTask, name="resending", bind=True, lock_interval=600, shared=False)
+def resending(self):
+    journal.note("resending")
+    if len([note for note in journal.read() if note["event"] == "resending"]) == 1:
+        self.signature_from_request().apply_async()
+        raise Ignore
     return "again"
 """
 )
@@ -99,7 +107,7 @@ def test_a_copy_leaves_a_failure_standing_although_starts_are_tracked(p):
     assert len(p.notes("start", id=finish.id)) == 1
 
 
-@pytest.mark.parametrize("state", ["PENDING", "RETRY"])
+@pytest.mark.parametrize("state", ["PENDING", "RETRY", "PROGRESS"])
 def test_a_copy_runs_if_the_result_of_its_original_never_arrived(p, state):
     result = p.job.delay(state, value=1)
     result.get(timeout=60)
@@ -119,6 +127,24 @@ def test_a_call_that_rejects_itself_back_into_the_queue_runs_again(p):
     assert p.rejecting.delay().get(timeout=60) == "again"
 
 
+def test_a_call_that_sends_itself_again_is_no_copy(p):
+    assert p.resending.delay().get(timeout=60) == "again"
+
+
+def test_a_copy_waits_for_as_long_as_the_result_backend_cannot_say_what_became_of_its_original(project, proxy):
+    link = proxy("redis")
+    p = project(job(lock_interval=600) + 'app.conf.result_backend = os.environ.get("RESULTS")\n')
+    worker = p.worker(env={"RESULTS": link.url})
+    original = p.job.delay()
+    worker.wait_for_log(f"[{original.id}] succeeded")
+    link.break_link()
+    p.job.apply_async(task_id=original.id)
+    worker.wait_for_log(f"[{original.id}] deferred")
+    link.mend()
+    worker.wait_for_log(f"[{original.id}] dropped")
+    assert len(p.notes("start")) == 1
+
+
 def test_a_killed_workers_message_waits_for_its_lease_and_then_runs(project):
     p = project(job(acks_late=True, lock_ttl=3), broker="rabbitmq")
     doomed = p.worker()
@@ -128,3 +154,15 @@ def test_a_killed_workers_message_waits_for_its_lease_and_then_runs(project):
     first, second = p.wait("start", 2)
     assert second["token"] - first["token"] >= 3_000_000
     assert finish() == "survived"
+
+
+def test_a_retry_that_never_reaches_rabbitmq_is_sent_again(project, proxy):
+    link = proxy("rabbitmq")
+    p = project(job(), broker=link.url)
+    p.worker()
+    finish = p.hold(p.job, value="kept", fail=1)
+    link.stall_at = finish.id.encode()
+    p.journal.open(finish.gate)
+    wait_for(lambda: link.stall_at is None)
+    link.cut()
+    assert finish() == "kept"

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from celery_dblock.locks import holders, marks, rules, turns
 from celery_dblock.locks.calls import Call, Grant, Limits
-from celery_dblock.locks.state import as_rule
+from celery_dblock.locks.state import LockState
 from celery_dblock.units import HOUR, MILLISECOND, MINUTE, SECOND, Rate
 
 
@@ -25,7 +25,7 @@ class Key:
     def apply(self, change, *arguments):
         self.now += 1
         data = json.loads(self.body) if self.expires > self.now else {}
-        verdict, data, expires = as_rule(change, *arguments)(data, self.now)
+        verdict, data, expires = LockState.rule(change, *arguments)(data, self.now)
         if data is not None:
             self.body, self.expires, self.writes = json.dumps(data), expires, self.writes + 1
         return verdict
@@ -210,6 +210,16 @@ class TestCopies:
         key = Key(Limits(interval=HOUR))
         key.release(key.admit(key.call(task_id="a")))
         assert key.admit(key.call(task_id="a")).action == "discard"
+
+    def test_the_retry_of_an_attempt_that_ran_again_is_no_copy(self):
+        key = Key(Limits())
+        retry = {"task_id": "a", "attempt": "1.0", "is_retry": True, "resumed": True}
+        first_retry = key.admit(key.call(**retry))
+        key.admit(key.call(**retry))
+        key.release(first_retry, "handed on")
+        assert key.admit(key.call(**retry)).action == "discard"
+        key.release(key.admit(key.call(task_id="a", resumed=True)), "handed on")
+        assert isinstance(key.admit(key.call(**retry)), Grant)
 
     def test_an_id_that_is_used_again_runs_again(self):
         key = Key(Limits())

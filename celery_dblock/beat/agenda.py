@@ -6,12 +6,12 @@ import logging
 import math
 import time
 from collections.abc import Iterable
-from typing import Protocol
 
 from celery import uuid
 
 from celery_dblock import jitter, logs, signals
 from celery_dblock.beat import ledger
+from celery_dblock.beat.definitions import Definitions
 from celery_dblock.beat.entries import Entry
 from celery_dblock.beat.sender import Sender, Unsendable
 from celery_dblock.errors import StoreUnavailable
@@ -25,19 +25,12 @@ _LONGEST_SLEEP = 600.0
 _AFTER_TROUBLE = 1.0
 
 
-class Listener(Protocol):
-    def _on_claimed(self, entry: Entry, claim: ledger.Claim) -> None: ...
-
-    def _on_over(self, entry: Entry, last: int | None) -> None: ...
-
-    def _report(self, name: str, error: Exception) -> None: ...
-
-
 class Agenda:
-    def __init__(self, store: Store, sender: Sender, listener: Listener) -> None:
+    def __init__(self, store: Store, sender: Sender, definitions: Definitions, scheduler: object) -> None:
         self._store = store
         self._sender = sender
-        self._listener = listener
+        self._definitions = definitions
+        self._scheduler = scheduler
         self._entries: dict[str, Entry] = {}
         self._loaded: dict[str, float] = {}
         self._records: dict[str, Record] = {}
@@ -74,7 +67,7 @@ class Agenda:
             except StoreUnavailable:
                 self._pause(entry)
             except Exception as error:
-                self._listener._report(entry.name, error)
+                self._definitions.report(entry.name, error)
                 self._plan(entry, time.monotonic() + 5 * _AFTER_TROUBLE)
         return max(self._heap[0][0], self._paused_until) if self._heap else math.inf
 
@@ -95,18 +88,18 @@ class Agenda:
             now = self._store.clock() or self._store.read(key)[1]
             entry.loaded_at = now - round((time.monotonic() - self._loaded[entry.name]) * SECOND)
         # With two digits more, each of this visit's tokens is a UUID, and serves as its task's id.
-        rule = ledger.as_rule(ledger.visit, entry, uuid()[:-2], can_send)
+        rule = ledger.Ledger.rule(ledger.visit, entry, uuid()[:-2], can_send)
         visit, record = self._store.update(key, rule, self._records.pop(entry.name, None))
         answered, entry.last_seen = time.monotonic(), visit.last
-        _report(entry, visit, self._listener)
+        _announce(entry, visit, self._scheduler)
 
         failed = [claim for claim in visit.claims if not self._send(entry, claim, visit.now, answered)]
         if visit.claims:
             done = [claim for claim in visit.claims if claim not in failed]
-            record = self._store.update(key, ledger.as_rule(ledger.settle, done, failed), record)[1]
+            record = self._store.update(key, ledger.Ledger.rule(ledger.settle, done, failed), record)[1]
         self._records[entry.name] = record
         if visit.is_over and not failed:
-            self._listener._on_over(entry, visit.spent_on)
+            self._definitions.on_over(entry, visit.spent_on)
 
         wait = math.inf if visit.come_back is None else (visit.come_back - visit.now) / SECOND
         if failed:
@@ -118,26 +111,26 @@ class Agenda:
 
     def _send(self, entry: Entry, claim: ledger.Claim, now: int, answered: float) -> bool:
         """Tells whether the claim is dealt with."""
-        self._listener._on_claimed(entry, claim)
+        self._definitions.on_claimed(entry, claim)
         about = {"entry": entry.name, "slot": to_datetime(claim.slot)}
         try:
             task_id = self._sender.send(entry, claim.slot, claim.token)
         except Unsendable as error:
             message = f"Entry {entry.name} cannot be sent: {error}"
             logs.remind(f"unsendable {entry.name}", logging.ERROR, "entry_unsendable", message, entry=entry.name)
-            signals.slot_missed.send(self._listener, count=1, reason="unsendable", **about)
+            signals.slot_missed.send(self._scheduler, count=1, reason="unsendable", **about)
             return True
         if task_id is not None:
             lateness = (now - claim.slot) / SECOND + time.monotonic() - answered
             signals.slot_sent.send(
-                self._listener, task_id=task_id, lateness=lateness, takeover=claim.attempt > 1, **about
+                self._scheduler, task_id=task_id, lateness=lateness, takeover=claim.attempt > 1, **about
             )
         return task_id is not None
 
 
-def _report(entry: Entry, visit: ledger.Visit, sender: object) -> None:
+def _announce(entry: Entry, visit: ledger.Visit, scheduler: object) -> None:
     for slot, count, reason in visit.missed:
-        signals.slot_missed.send(sender, entry=entry.name, slot=to_datetime(slot), count=count, reason=reason)
+        signals.slot_missed.send(scheduler, entry=entry.name, slot=to_datetime(slot), count=count, reason=reason)
     if visit.other_queue:
         message = (
             f"Entry {entry.name} was last sent to the queue {visit.other_queue}, not {entry.queue}. "

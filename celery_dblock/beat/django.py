@@ -1,185 +1,24 @@
-"""The scheduler for django-celery-beat's tables. The rows are definitions only: the store decides what is due."""
+"""The scheduler for django-celery-beat's tables."""
 
-import contextlib
-import logging
-import time
-from collections.abc import Callable, Iterator
-from datetime import datetime
-from functools import partial
-from typing import Any
-from weakref import WeakKeyDictionary
+from django.db import close_old_connections
 
-from celery.beat import ScheduleEntry
-from celery.schedules import crontab
-from django.conf import settings
-from django.db import Error, InterfaceError, OperationalError, ProgrammingError, close_old_connections, connections
-from django.db.models import F, Q
-from django.utils import timezone
-from django_celery_beat.models import PeriodicTask, PeriodicTasks
-from django_celery_beat.schedulers import ModelEntry
-from kombu.utils.json import loads
-
-from celery_dblock import jitter, logs
-from celery_dblock.beat import entries, ledger
-from celery_dblock.beat.entries import Entry
+from celery_dblock.beat.definitions import log_complaint
+from celery_dblock.beat.django_rows import RowDefinitions
 from celery_dblock.beat.scheduler import Scheduler
-from celery_dblock.units import to_datetime, to_moment
 
 __all__ = ["DatabaseScheduler"]
-
-# For edits that bypass the models' save(), and so leave no trace in PeriodicTasks.
-_FULL_RELOAD_EVERY = 60.0
-# The last is for tables that are yet to be migrated.
-_OUTAGES = (InterfaceError, OperationalError, ProgrammingError)
-_NOT_DEFINING = ("last_run_at", "total_run_count", "date_changed", "description")
 
 
 class DatabaseScheduler(Scheduler):
     """Sends each slot of the enabled ``PeriodicTask`` rows once, however many replicas there are."""
 
-    def __init__(self, app: Any, *args: Any, **kwargs: Any) -> None:
-        self._rows: dict[str, tuple[object, Entry | None]] = {}
-        self._loaded_rows: WeakKeyDictionary[Entry, Any] = WeakKeyDictionary()
-        self._last_change: object = None
-        self._full_reload_at = 0.0
-        self._writes: list[Callable[[], object]] = []
-        super().__init__(app, *args, **kwargs)
-
     def setup_schedule(self) -> None:
-        """Copy ``beat_schedule`` into the tables, as the stock scheduler does. It happens on the first tick."""
-        defined = dict(self.app.conf.beat_schedule)
-        if self.app.conf.result_expires:
-            cleanup = {"task": "celery.backend_cleanup", "schedule": crontab("0", "4", "*")}
-            defined.setdefault("celery.backend_cleanup", {**cleanup, "options": {"expire_seconds": 12 * 3600}})
-        self._writes += [partial(self._save, name, fields) for name, fields in defined.items()]
-
-    def _save(self, name: str, fields: dict[str, Any]) -> None:
-        # A row has no options of its own, so ours go in its headers.
-        options = dict(fields.get("options") or {})
-        ours = {option: options.pop(option) for option in entries.OPTIONS if option in options}
-        options["headers"] = {**(options.get("headers") or {}), **ours}
-        for tries_left in (2, 1, 0):
-            try:
-                ModelEntry.from_entry(name, app=self.app, **{**fields, "options": options})
-                return
-            except _OUTAGES:
-                raise
-            except Exception as error:
-                # Replicas that start together race to create the row, and the losers fail its validation.
-                if not tries_left:
-                    self._report(name, error)
-                time.sleep(jitter.around(0.05))
-
-    def _changed_entries(self) -> list[Entry] | None:
-        self._flush()
-        with self._database():
-            # Compared for equality, because it comes from the clock of whichever host wrote last.
-            last_change = PeriodicTasks.last_change()
-            if last_change == self._last_change and time.monotonic() < self._full_reload_at:
-                return None
-            rows = list(
-                PeriodicTask.objects.filter(enabled=True).select_related("interval", "crontab", "solar", "clocked")
-            )
-            self._rows = {row.name: self._load(row) for row in rows}
-            self._last_change, self._full_reload_at = last_change, time.monotonic() + _FULL_RELOAD_EVERY
-            return [entry for _, entry in self._rows.values() if entry]
-        return None
-
-    def _load(self, row: Any) -> tuple[object, Entry | None]:
-        """A row's entry, and what it was made from, so that an unchanged row keeps it."""
-        parts = filter(None, (row, row.interval, row.crontab, row.solar, row.clocked))
-        definition = [
-            getattr(part, field.attname)
-            for part in parts
-            for field in part._meta.concrete_fields
-            if field.name not in _NOT_DEFINING
-        ] + [row.one_off and row.total_run_count]
-        if (known := self._rows.get(row.name)) and known[0] == definition:
-            return known
-        try:
-            entry = self._entry(self._message(row))
-        except Exception as error:
-            self._report(row.name, error)
-            return definition, None
-        if entry:
-            entry.not_before = _moment(row.start_time) if row.start_time else 0
-            entry.not_after = _moment(row.expires) if row.expires else None
-            entry.one_off = f"{row.pk} {row.total_run_count} {entry.fingerprint}" if row.one_off else None
-            self._loaded_rows[entry] = row
-        return definition, entry
-
-    def _message(self, row: Any) -> ScheduleEntry:
-        headers = {**loads(row.headers or "{}"), "periodic_task_name": row.name}
-        options = {name: getattr(row, name) for name in ("queue", "exchange", "routing_key", "priority")}
-        options["expires"] = to_datetime(_moment(row.expires)) if row.expires else row.expire_seconds
-        options |= {name: headers.pop(name) for name in entries.OPTIONS if name in headers}
-        options = {name: value for name, value in options.items() if value is not None and value != ""}
-        schedule = row.schedule
-        if row.clocked:
-            schedule.clocked_time = to_datetime(
-                max(map(_moment, filter(None, (row.clocked.clocked_time, row.start_time))))
-            )
-        args, kwargs = loads(row.args or "[]"), loads(row.kwargs or "{}")
-        return ScheduleEntry(
-            row.name, row.task, None, 0, schedule, args, kwargs, {**options, "headers": headers}, app=self.app
-        )
-
-    def _on_claimed(self, entry: Entry, claim: ledger.Claim) -> None:
-        if entry.one_off:
-            return
-        # The replica whose claim was taken over may or may not have counted it.
-        at = _stored(claim.slot)
-        uncounted = ~Q(last_run_at=at) if claim.attempt == 1 else Q(last_run_at__lt=at) | Q(last_run_at=None)
-        row = self._row(entry) if entry.every_replica else self._row(entry).filter(uncounted)
-        self._write(lambda: row.update(last_run_at=at, total_run_count=F("total_run_count") + 1))
-
-    def _on_over(self, entry: Entry, last: int | None) -> None:
-        """A one-off's row is disabled only now: until its slot is sent, a new replica must be able to load it."""
-        row, changes = self._row(entry).filter(enabled=True), {"enabled": False}
-        if entry.one_off and last:
-            # Unless it has been armed again meanwhile.
-            loaded = self._loaded_rows[entry]
-            row = row.filter(total_run_count=loaded.total_run_count)
-            row = row.filter(clocked__clocked_time=loaded.clocked.clocked_time) if loaded.clocked else row
-            changes |= {"last_run_at": _stored(last), "total_run_count": F("total_run_count") + 1}
-        elif entry.not_after:
-            row = row.filter(expires=_stored(entry.not_after))
-        self._write(lambda: row.update(**changes) and PeriodicTasks.update_changed())
-
-    def _row(self, entry: Entry) -> Any:
-        return PeriodicTask.objects.filter(pk=self._loaded_rows[entry].pk)
-
-    def _write(self, write: Callable[[], object]) -> None:
-        """Write now, or once the database is back."""
-        self._writes.append(write)
-        if len(self._writes) == 1:
-            self._flush()
-
-    def _flush(self) -> None:
-        if self._writes:
-            with self._database():
-                while self._writes:
-                    self._writes[0]()
-                    del self._writes[0]
-
-    @contextlib.contextmanager
-    def _database(self) -> Iterator[None]:
-        try:
-            yield
-        except Error as error:
-            message = f"Beat cannot use its tables, and goes on with the entries that it has: {error!r}"
-            logs.remind("tables", logging.WARNING, "tables_failed", message)
-            connections.close_all()
-        else:
-            logs.resolve("tables", "tables_recovered", "Beat can use its tables again")
+        """There is nothing to read until the first tick."""
 
     def sync(self) -> None:
         close_old_connections()
 
-
-def _moment(stored: datetime) -> int:
-    return to_moment(stored if timezone.is_aware(stored) else timezone.make_aware(stored))
-
-
-def _stored(moment: int) -> Any:
-    return to_datetime(moment) if settings.USE_TZ else timezone.make_naive(to_datetime(moment))
+    def _definitions(self) -> RowDefinitions:
+        rows = RowDefinitions(self.app, log_complaint)
+        rows.copy_beat_schedule()
+        return rows

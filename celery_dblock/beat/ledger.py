@@ -4,17 +4,15 @@ A beat claims a slot, publishes it, and confirms. Another takes over a claim tha
 the slot is contested: of its messages, the first to reach a worker wins.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from celery_dblock.beat.entries import Entry
 from celery_dblock.beat.slots import Clocked, Interval, UserWritten
-from celery_dblock.stores.store import Data, Rule
+from celery_dblock.stores.drafts import Draft
+from celery_dblock.stores.store import Data
 from celery_dblock.text import shorten
 from celery_dblock.units import DAY, SECOND
-
-T = TypeVar("T")
 
 CLAIM_TIME = 4 * SECOND
 _BATCH = 10
@@ -40,7 +38,7 @@ class Contest(NamedTuple):
 
 class Missed(NamedTuple):
     slot: int
-    slots: int
+    skipped: int
     reason: str
 
 
@@ -60,8 +58,8 @@ class Visit:
     """The slot of such a one-off."""
 
 
-class Ledger:
-    """A rule's private copy of a record. Fields that it has no name for are kept as they are."""
+class Ledger(Draft):
+    """Fields that it has no name for are kept as they are."""
 
     def __init__(self, data: Data, now: int) -> None:
         self.cursor: int = 0
@@ -78,21 +76,12 @@ class Ledger:
         self.claims = [Claim(*claim) for claim in data.get("claims", ())]
         self.contests = [Contest(*contest) for contest in data.get("contests", ()) if contest[2] > now]
 
+    def encode(self, now: int) -> tuple[Data, int]:
+        return vars(self), self.expires
+
 
 def key_of(name: str) -> str:
     return f"beat:{shorten(name)}"
-
-
-def as_rule(change: Callable[..., T], *arguments: Any) -> Rule[T]:
-    """Make a store's rule of ``change(ledger, now, *arguments)``. It writes only if the ledger was changed."""
-
-    def rule(data: Data, now: int) -> tuple[T, Data | None, int]:
-        ledger = Ledger(data, now)
-        before = dict(vars(ledger))
-        verdict = change(ledger, now, *arguments)
-        return verdict, None if vars(ledger) == before else vars(ledger), ledger.expires
-
-    return rule
 
 
 def visit(ledger: Ledger, now: int, entry: Entry, token: str, can_send: bool) -> Visit:

@@ -1,15 +1,12 @@
 """The scheduler that Celery's beat runs. There is no leader: every replica does the same, and the store decides."""
 
-import logging
 import time
 from typing import Any
 
 from celery import beat
 
-from celery_dblock import logs
-from celery_dblock.beat import entries, ledger
 from celery_dblock.beat.agenda import Agenda
-from celery_dblock.beat.entries import Entry
+from celery_dblock.beat.definitions import ConfiguredDefinitions, Definitions, log_complaint
 from celery_dblock.beat.sender import Sender
 from celery_dblock.stores.connect import announce, store_for
 from celery_dblock.stores.memory import MemoryBackend
@@ -24,8 +21,7 @@ class Scheduler(beat.Scheduler):
 
     def __init__(self, app: Any, *args: Any, **kwargs: Any) -> None:
         self._sender = Sender(app)
-        self._agendas: tuple[Agenda, Agenda] | None = None
-        self._known: dict[int, tuple[Any, Entry | None]] = {}
+        self._running: tuple[Definitions, Agenda, Agenda] | None = None
         self._reload_at = 0.0
         super().__init__(app, *args, **kwargs)
 
@@ -35,10 +31,10 @@ class Scheduler(beat.Scheduler):
         self.install_default_entries(self.schedule)
 
     def tick(self, *args: Any, **kwargs: Any) -> float:
-        shared, own = self._agendas = self._agendas or self._start()
+        definitions, shared, own = self._running = self._running or self._start()
         if time.monotonic() >= self._reload_at:
             self._reload_at = time.monotonic() + _RELOAD_EVERY
-            if (current := self._changed_entries()) is not None:
+            if (current := definitions.changed_entries()) is not None:
                 shared.load(entry for entry in current if not entry.every_replica)
                 own.load(entry for entry in current if entry.every_replica)
         more_at = min(self._reload_at, *(agenda.work(time.monotonic() + _LONGEST_TICK) for agenda in (own, shared)))
@@ -52,35 +48,12 @@ class Scheduler(beat.Scheduler):
     def info(self) -> str:
         return f"    . store -> {store_for(self.app).backend.label}"
 
-    def _start(self) -> tuple[Agenda, Agenda]:
-        store = store_for(self.app)
+    def _start(self) -> tuple[Definitions, Agenda, Agenda]:
+        store, definitions = store_for(self.app), self._definitions()
         announce(store)
         private = Store(MemoryBackend(), store.settings)
-        return Agenda(store, self._sender, self), Agenda(private, self._sender, self)
+        shared, own = (Agenda(each, self._sender, definitions, self) for each in (store, private))
+        return definitions, shared, own
 
-    def _changed_entries(self) -> list[Entry] | None:
-        """All entries, or None if they are the same as last time."""
-        messages = self.schedule.values()
-        if list(map(id, messages)) == list(self._known) and self._known:
-            return None
-        self._known = {
-            id(message): self._known.get(id(message)) or (message, self._entry(message)) for message in messages
-        }
-        return [entry for _, entry in self._known.values() if entry]
-
-    def _entry(self, message: Any) -> Entry | None:
-        try:
-            return entries.entry_of(self.app, message, store_for(self.app).settings.catchup)
-        except Exception as error:
-            self._report(message.name, error)
-            return None
-
-    def _report(self, name: str, error: Exception) -> None:
-        message = f"Entry {name} is not scheduled: {error}"
-        logs.remind(f"entry {name}", logging.ERROR, "entry_invalid", message, entry=name)
-
-    def _on_claimed(self, entry: Entry, claim: ledger.Claim) -> None:
-        """A slot is about to be published by this replica."""
-
-    def _on_over(self, entry: Entry, last: int | None) -> None:
-        """An entry will have no more slots. `last` is the slot of a one-off that was sent."""
+    def _definitions(self) -> Definitions:
+        return ConfiguredDefinitions(self, log_complaint)

@@ -55,6 +55,7 @@ def _store_problems(store: Store) -> Iterator[str]:
     try:
         for _ in ("insert", "update"):
             record = store.update(key, lambda data, now: (None, {"checked": now}, now + SECOND))[1]
+        # These two touch no record. They only try the rights that listing and pruning need.
         store.retrying(lambda link: link.page(b"check", None))
         store.retrying(lambda link: link.delete([(b"check", record)]))
         yield from store.retrying(lambda link: link.warnings())

@@ -8,6 +8,7 @@ from celery import Celery
 from dateutil.parser import isoparse
 
 from celery_dblock.beat import Scheduler, ledger
+from celery_dblock.beat.definitions import ConfiguredDefinitions
 from celery_dblock.beat.entries import Entry
 from celery_dblock.beat.slots import Interval, RelativeInterval, UserWritten
 from celery_dblock.cli.output import clock, print_json_array, print_table, say
@@ -18,19 +19,16 @@ from celery_dblock.units import LONGEST, to_datetime, to_moment
 
 def load_entries(app: Celery) -> tuple[list[Entry], list[str]]:
     """The entries that a beat would schedule, and what is wrong with the others. It writes nothing."""
-    name = str(app.conf.beat_scheduler).lower()
-    if "django" in name:
-        from celery_dblock.beat.django import DatabaseScheduler
+    problems: dict[str, str] = {}
+    if "django" in str(app.conf.beat_scheduler).lower():
+        from celery_dblock.beat.django_rows import RowDefinitions
 
-        scheduler: Scheduler = DatabaseScheduler(app, lazy=True)
+        entries = RowDefinitions(app, problems.__setitem__).changed_entries()
     else:
-        scheduler = Scheduler(app)
-    problems: list[str] = []
-    scheduler._report = lambda entry, error: problems.append(f"Entry {entry} is not scheduled: {error}")  # type: ignore[method-assign,assignment]
-    entries = scheduler._changed_entries()
+        entries = ConfiguredDefinitions(Scheduler(app), problems.__setitem__).changed_entries()
     if entries is None:
         raise click.ClickException("django-celery-beat's tables cannot be read: check DATABASES, and run migrate")
-    return entries, problems
+    return entries, list(problems.values())
 
 
 def show_schedule(app: Celery, after: str | None, count: int, as_json: bool) -> None:

@@ -1,28 +1,18 @@
 """``list``, ``show`` and ``release``."""
 
 import contextlib
-import dataclasses
 import time
 from collections.abc import Iterable, Iterator
-from datetime import datetime
 
 import click
 from celery import Celery
 
 from celery_dblock.cli.output import clock, print_json, print_json_array, print_table, say
 from celery_dblock.locks import status
-from celery_dblock.locks.state import LockState
 from celery_dblock.logs import explain
 from celery_dblock.stores.connect import store_for
 from celery_dblock.text import printable, shorten
 from celery_dblock.units import to_datetime
-
-
-@dataclasses.dataclass(frozen=True)
-class Hindrance:
-    reason: str
-    holder: str | None
-    until: datetime
 
 
 def list_locks(app: Celery, prefix: str, as_json: bool, watch: bool) -> None:
@@ -55,7 +45,7 @@ def _rows(locks: Iterable[status.LockStatus]) -> Iterator[list[str]]:
 def show(app: Celery, key: str, as_json: bool) -> None:
     key = shorten(key)
     state, now = status.read_state(store_for(app), key)
-    lock, hindrances = status.status_of(key, state, now), list(_hindrances(state, now))
+    lock, hindrances = status.status_of(key, state, now), list(status.hindrances(state, now))
     if as_json:
         return print_json({**vars(lock), "refusals": hindrances})
     say(f"{key}: a call would be refused now." if hindrances else f"{key}: a call could start now.")
@@ -69,22 +59,6 @@ def show(app: Celery, key: str, as_json: bool) -> None:
     if not vars(state):
         say("  nothing is on record for this key; `dblock list` shows how keys are spelled")
     return None
-
-
-def _hindrances(state: LockState, now: int) -> Iterator[Hindrance]:
-    """Judged by the limits of the calls that wrote the record."""
-    live = state.live_holders(now)
-    if any(holder.limit and len(live) >= holder.limit for holder in live):
-        yield Hindrance("held", live[0].task_id, to_datetime(min(live).expires))
-    for reason, until in status.time_limits(state, now).items():
-        yield Hindrance(
-            reason, state.start.task_id if state.start and reason == "interval" else None, to_datetime(until)
-        )
-    for reason, mark in (("queued", state.queued), ("coalesced", state.pending)):
-        if mark:
-            yield Hindrance(reason, mark.task_id, to_datetime(mark.expires))
-    if state.burst and state.burst.began and state.burst.due > now:
-        yield Hindrance("debounce", state.burst.task_id, to_datetime(state.burst.due))
 
 
 def release(app: Celery, key: str, reset: bool, yes: bool, as_json: bool) -> None:

@@ -9,7 +9,7 @@ from celery_dblock.errors import LockBusy, StoreUnavailable
 from celery_dblock.locks import holders, marks, rules, turns
 from celery_dblock.locks.calls import Call, Refusal
 from celery_dblock.locks.lease import Holding, change_later
-from celery_dblock.locks.state import PREFIX, as_rule
+from celery_dblock.locks.state import PREFIX, LockState, change_lock
 from celery_dblock.logs import explain
 from celery_dblock.stores.store import Store
 from celery_dblock.units import MILLISECOND, SECOND
@@ -28,7 +28,7 @@ def try_once(store: Store, key: str, call: Call, sender: object) -> Holding | Re
     while True:
         asked = time.monotonic()
         try:
-            verdict, record = store.update(PREFIX + key, as_rule(rules.admit, call, HOST, os.getpid()))
+            verdict, record = store.update(PREFIX + key, LockState.rule(rules.admit, call, HOST, os.getpid()))
         except BaseException:
             # The write may have gone through, with only its reply lost.
             change_later(store, key, holders.release, call.owner, "unfinished")
@@ -76,7 +76,7 @@ def wait_for(store: Store, key: str, call: Call, sender: object, wait: int, outl
                 if isinstance(outcome, Holding) or outcome.action != "defer":
                     return outcome
                 if left <= 0:
-                    store.update(PREFIX + key, as_rule(marks.withdraw, call.name))
+                    change_lock(store, key, marks.withdraw, call.name)
                     return outcome
                 if outcome.reason in ("interval", "rate", "debounce"):
                     pause = min(outcome.delay / SECOND, 5)

@@ -45,10 +45,10 @@ class Call:
     owner: str
     task_id: str | None = None
     attempt: str = "0.0"
-    """Tells retries and replacements of one task id apart."""
+    """Tells the runs of one task id apart: its retries, its replacements and its slot if any, joined by dots."""
     is_retry: bool = False
     resumed: bool = False
-    """The work may have started before, so it is never dropped."""
+    """The work may have started before, so no limit drops it."""
     rerun: bool = False
     """Run even if this attempt is known to have finished, because its result never arrived."""
     slot: int | None = None
@@ -59,6 +59,10 @@ class Call:
     turn: Turn | None = None
     patience: int = 0
     """How much longer it may wait in place."""
+    outages: int = 0
+    """How many times in a row it has found the store unavailable."""
+    counts: bool = True
+    """Its start counts for the interval and the rate."""
 
     @property
     def name(self) -> str:
@@ -77,8 +81,10 @@ class Refusal(NamedTuple):
     retry_after: int
     """When the obstacle will be gone, unless it is renewed."""
     delay: int = 0
-    """When a deferred call should try again. For a discarded one, the age of its original's result, if any."""
+    """When a deferred call should try again."""
     turn: Turn | None = None
+    result_age: int = 0
+    """For a discarded copy, how long ago its original began to store a result, if it had one."""
 
 
 class Obstacle(NamedTuple):

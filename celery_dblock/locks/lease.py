@@ -10,10 +10,10 @@ from celery_dblock import jitter, signals
 from celery_dblock.errors import LeaseLost, StoreUnavailable
 from celery_dblock.locks import holders
 from celery_dblock.locks.calls import Grant
-from celery_dblock.locks.state import LINGER, PREFIX, LockState, as_rule
+from celery_dblock.locks.state import LINGER, PREFIX, LockState, change_lock
 from celery_dblock.stores.base import Record
 from celery_dblock.stores.store import CLOCK_ERROR, Store
-from celery_dblock.threads import heartbeat, native
+from celery_dblock.threads import chores, heartbeat, native
 from celery_dblock.units import SECOND
 
 _KEEP_TRYING = 300.0
@@ -39,16 +39,16 @@ class Lease:
         return self._holding is not None and not self._holding.stands()
 
     def check(self) -> None:
-        """Raise `LeaseLost` if the lease is lost."""
-        if self._holding is not None and self.lost:
+        """Raise `LeaseLost` if the lease is lost, or its run is over."""
+        if self._holding is not None and (self._holding.released or self.lost):
             raise LeaseLost(f"The lease on {self._holding.key} is lost: another run may hold the lock")
 
 
 class Holding:
     """Renews a lease at a third of its length."""
 
+    released = False
     _alive = False
-    _released = False
     _ousted = False
 
     def __init__(
@@ -74,19 +74,19 @@ class Holding:
             self._announce(signals.lock_acquired)
 
     def stands(self) -> bool:
-        if self._lapsed() and not (self._ousted or self._released):
+        if self._lapsed() and not (self._ousted or self.released):
             self.renew()
-        return not self._ousted and (self._released or not self._lapsed())
+        return not self._ousted and (self.released or not self._lapsed())
 
     def release(self, outcome: holders.Outcome) -> None:
         """Give the lock back. If the store does not answer, go on trying in the background."""
-        if self._released:
+        if self.released:
             return
-        self._released = True
+        self.released = True
         heartbeat.cancel(self._beat)
         if self._recorded:
             try:
-                rule = as_rule(holders.hand_back, self.holder, outcome)
+                rule = LockState.rule(holders.hand_back, self.holder, outcome)
                 if not self._store.update(PREFIX + self.key, rule, self._record)[0]:
                     self._lose()
             except BaseException as error:
@@ -105,7 +105,7 @@ class Holding:
         try:
             renewed = self.renew()
         finally:
-            if not (self._released or self._ousted):
+            if not (self.released or self._ousted):
                 due = self._confirmed + third if renewed else time.monotonic() + jitter.around(min(third / 4, 1))
                 heartbeat.set(self._beat, due)
 
@@ -117,17 +117,17 @@ class Holding:
             return False
         with contextlib.suppress(StoreUnavailable):
             timeout = max(self._ttl / SECOND / 3, 0.5)
-            stands, self._record = self._store.update(PREFIX + self.key, as_rule(self._extend), timeout=timeout)
+            stands, self._record = self._store.update(PREFIX + self.key, LockState.rule(self._extend), timeout=timeout)
             if stands:
                 self._confirmed = max(self._confirmed, asked)
-            elif not self._released:
+            elif not self.released:
                 self._lose()
             return stands
         return False
 
     def _extend(self, state: LockState, now: int) -> bool:
         # Asked on each try, so that a renewal that loses the race with the release cannot bring the lease back.
-        return not self._released and holders.renew(state, now, self.holder, self._ttl)
+        return not self.released and holders.renew(state, now, self.holder, self._ttl)
 
     def _lose(self) -> None:
         if not self._ousted:
@@ -148,15 +148,15 @@ def change_later(store: Store, key: str, change: Callable[..., object], *argumen
 
     def job() -> None:
         try:
-            store.update(PREFIX + key, as_rule(change, *arguments))
+            change_lock(store, key, change, *arguments)
             done.put(None)
         except StoreUnavailable:
             if time.monotonic() < give_up:
-                heartbeat.set(job, time.monotonic() + jitter.around(0.5))
+                chores.set(job, time.monotonic() + jitter.around(0.5))
 
     def wait() -> None:
         with contextlib.suppress(queue.Empty):
             done.get(timeout=_A_MOMENT)
 
-    heartbeat.set(job, time.monotonic())
+    chores.set(job, time.monotonic())
     return wait

@@ -29,6 +29,7 @@ def admit(state: LockState, now: int, call: Call, host: str, pid: int) -> Grant 
         state.overdue = None
     marks.withdraw(state, now, call.name)
     turns.note_start(state, now, call)
+    _forget_later_attempts(state, call)
     limit = call.limits.concurrency
     crowded = len(state.holders) >= (limit or _MOST_UNLIMITED_HOLDERS)
     oust(state, now, lambda holder: holder.expires <= now and (crowded or holder.task_id == call.name))
@@ -53,8 +54,21 @@ def _check_copies(state: LockState, now: int, call: Call) -> Refusal | None:
         for ending in state.endings:
             if ending.task_id == call.task_id and ending.attempt == call.attempt:
                 marks.withdraw(state, now, call.name)
-                return Refusal("discard", "finished", ending.task_id, 0, ending.result_at and now - ending.result_at)
+                age = ending.result_at and now - ending.result_at
+                return Refusal("discard", "finished", ending.task_id, 0, result_age=age)
     return None
+
+
+def _forget_later_attempts(state: LockState, call: Call) -> None:
+    """An attempt that runs again makes its retries again, and those are no copies."""
+
+    def order(attempt: str) -> tuple[int, ...]:
+        retries, nesting, *slot = map(int, attempt.split("."))
+        return *slot, nesting, retries
+
+    for ending in state.endings:
+        if ending.task_id == call.task_id and order(ending.attempt) > order(call.attempt):
+            state.endings = [other for other in state.endings if other is not ending]
 
 
 def _obstacle(state: LockState, now: int, call: Call) -> Obstacle | None:
@@ -113,12 +127,12 @@ def _refuse(state: LockState, now: int, call: Call, obstacle: Obstacle) -> Refus
 def _start(state: LockState, now: int, call: Call, host: str, pid: int) -> Grant:
     limits = call.limits
     # A call that begins anew, after a kill or a lost reply, begins its interval anew.
-    if (limits.interval or state.start) and not call.is_retry:
+    if (limits.interval or state.start) and call.counts and not call.is_retry:
         # A task that shares the lock may have a longer interval, and needs to see this start too.
         before = state.start or Start(0, 0, 0, None)
         expires = max(before.expires, now + (limits.interval or 0))
         state.start = Start(expires, _counts_as(state, now, call), limits.interval or before.interval, call.task_id)
-    if limits.rate or state.windows:
+    if (limits.rate or state.windows) and call.counts:
         state.windows = rates.with_start(state.windows, limits.rate, now)
     holder = Holder(now + limits.ttl, call.owner, now, call.task_id, call.attempt, host, pid, limits.concurrency)
     recorded = limits.concurrency is not None or len(state.holders) < _MOST_UNLIMITED_HOLDERS

@@ -6,7 +6,8 @@ Times are microseconds by the store's clock. A later release may add parts, but 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from celery_dblock.stores.store import Data, Rule
+from celery_dblock.stores.drafts import Draft
+from celery_dblock.stores.store import Data, Store
 from celery_dblock.units import HOUR
 
 T = TypeVar("T")
@@ -107,8 +108,8 @@ _PARTS: dict[str, Any] = {
 }
 
 
-class LockState:
-    """A rule's private copy of a record. Parts that it has no name for are kept as they are."""
+class LockState(Draft):
+    """Parts that it has no name for are kept as they are."""
 
     holders: Sequence[Holder] = ()
     endings: Sequence[Ending] = ()
@@ -138,7 +139,6 @@ class LockState:
                 setattr(self, name, _PARTS[name](*value))
 
     def encode(self, now: int) -> tuple[Data, int]:
-        """The data, and when the last of it expires."""
         data: Data = {}
         expires = 0
         for name, part in vars(self).items():
@@ -169,13 +169,6 @@ class LockState:
         self.holders = [new if holder is old else holder for holder in self.holders]
 
 
-def as_rule(change: Callable[..., T], *arguments: Any) -> Rule[T]:
-    """Make a store's rule of ``change(state, now, *arguments)``. It writes only if the state was changed."""
-
-    def rule(data: Data, now: int) -> tuple[T, Data | None, int]:
-        state = LockState(data, now)
-        before = dict(vars(state))
-        verdict = change(state, now, *arguments)
-        return (verdict, None, 0) if vars(state) == before else (verdict, *state.encode(now))
-
-    return rule
+def change_lock(store: Store, key: str, change: Callable[..., T], *arguments: Any) -> T:
+    """Apply ``change(state, now, *arguments)`` to a lock atomically, and return its verdict."""
+    return store.update(PREFIX + key, LockState.rule(change, *arguments))[0]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from celery_dblock.locks import holders, rates
-from celery_dblock.locks.state import PREFIX, LockState, as_rule
+from celery_dblock.locks.state import PREFIX, LockState, change_lock
 from celery_dblock.stores.store import Store
 from celery_dblock.units import Rate, to_datetime
 
@@ -25,6 +25,13 @@ class LockStatus:
     holders: list[HolderStatus]
     next_start: datetime | None
     """When the interval and the rate next allow a start, or None if they do now."""
+
+
+@dataclass(frozen=True)
+class Hindrance:
+    reason: str
+    holder: str | None
+    until: datetime
 
 
 def read_state(store: Store, key: str) -> tuple[LockState, int]:
@@ -56,13 +63,29 @@ def status_of(key: str, state: LockState, now: int) -> LockStatus:
     )
 
 
+def hindrances(state: LockState, now: int) -> Iterator[Hindrance]:
+    """Judged by the limits of the calls that wrote the record."""
+    live = state.live_holders(now)
+    if any(holder.limit and len(live) >= holder.limit for holder in live):
+        yield Hindrance("held", live[0].task_id, to_datetime(min(live).expires))
+    for reason, until in time_limits(state, now).items():
+        yield Hindrance(
+            reason, state.start.task_id if state.start and reason == "interval" else None, to_datetime(until)
+        )
+    for reason, mark in (("queued", state.queued), ("coalesced", state.pending)):
+        if mark:
+            yield Hindrance(reason, mark.task_id, to_datetime(mark.expires))
+    if state.burst and state.burst.began and state.burst.due > now:
+        yield Hindrance("debounce", state.burst.task_id, to_datetime(state.burst.due))
+
+
 def locks_in_force(store: Store, prefix: str = "") -> Iterator[LockStatus]:
     for key, data, now in store.scan(PREFIX + prefix):
         state = LockState(data, now)
         status = status_of(key.removeprefix(PREFIX), state, now)
-        if status.holders or status.next_start or state.queued or state.pending:
+        if status.holders or any(hindrances(state, now)):
             yield status
 
 
 def free(store: Store, key: str, reset: bool) -> bool:
-    return store.update(PREFIX + key, as_rule(holders.clear, reset))[0]
+    return change_lock(store, key, holders.clear, reset)

@@ -58,7 +58,7 @@ class Link(ABC):
     def close(self) -> None: ...
 
     def delete(self, records: list[tuple[bytes, Record]]) -> int:
-        """Remove those of the records that have not changed. A store that expires its own is never asked."""
+        """Remove those of the records that have not changed. A store that expires its own need not."""
         return 0
 
     def warnings(self) -> list[str]:

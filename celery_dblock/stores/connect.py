@@ -69,4 +69,4 @@ def announce(store: Store) -> None:
     with contextlib.suppress(StoreUnavailable):
         for warning in store.retrying(lambda link: link.warnings(), timeout=_FIRST_CONTACT):
             logs.log(logging.WARNING, "store_unsafe", warning, store=label)
-    store.pool.close()
+    store.pool.close_idle()

@@ -6,7 +6,7 @@ import time
 import weakref
 
 from celery_dblock.stores.base import Backend, Link
-from celery_dblock.threads import heartbeat, native
+from celery_dblock.threads import Timer, native
 
 _MOST_LINKS = 8
 
@@ -16,7 +16,7 @@ _inherited: list[object] = []
 
 
 class Pool:
-    """Tasks share a few links. Each heartbeat thread has one of its own.
+    """Tasks share a few links. Each background thread has one of its own.
 
     So a renewal never queues behind tasks, and no socket of gevent's is used from two threads.
     """
@@ -36,7 +36,7 @@ class Pool:
 
     def take(self, deadline: float, patience: float) -> Link:
         """A link that works until `deadline`, and for at most `patience` seconds. It must be given back."""
-        if (thread := self._thread_id()) in heartbeat.runner_ids:
+        if (thread := self._thread_id()) in Timer.runner_ids:
             idle = self._own.setdefault(thread, [])
         else:
             idle = self._shared
@@ -66,9 +66,9 @@ class Pool:
         """Give back a link that failed. Whatever broke it has most likely broken the idle ones."""
         self.give_back(None)
         link.close()
-        self.close()
+        self.close_idle()
 
-    def close(self) -> None:
+    def close_idle(self) -> None:
         idle = self._own.get(self._thread_id(), self._shared)
         while True:
             try:

@@ -9,7 +9,7 @@ from celery_dblock import jitter
 from celery_dblock.errors import StoreUnavailable
 from celery_dblock.stores.base import GRACE
 from celery_dblock.stores.store import Data, Store
-from celery_dblock.threads import heartbeat
+from celery_dblock.threads import chores
 from celery_dblock.units import MINUTE, SECOND
 
 EVERY = 5 * MINUTE
@@ -34,13 +34,13 @@ def keep_pruned(store: Store) -> None:
 
     def job() -> None:
         if (store := reference()) is not None:
-            heartbeat.set(job, time.monotonic() + jitter.around(EVERY / SECOND))
+            chores.set(job, time.monotonic() + jitter.around(EVERY / SECOND))
             with contextlib.suppress(StoreUnavailable):
                 if store.update("prune", _take_turn)[0]:
                     prune(store)
 
     if store.backend.needs_pruning:
-        heartbeat.set(job, time.monotonic() + jitter.around(EVERY / SECOND / 5))
+        chores.set(job, time.monotonic() + jitter.around(EVERY / SECOND / 5))
 
 
 def _take_turn(data: Data, now: int) -> tuple[bool, Data | None, int]:

@@ -59,9 +59,9 @@ class ServerClient:
     def run(self, script: Script, key: bytes, arguments: Sequence[bytes], deadline: float) -> int | bytes:
         words = _packed(key, *arguments)
         self._send(deadline, b"*%d\r\n%b%b" % (4 + len(arguments), script.call, words))
-        if (reply := self._script_reply()) is None:
+        if (reply := self._script_reply(deadline)) is None:
             self._send(deadline, b"*%d\r\n%b%b" % (4 + len(arguments), script.load_and_call, words))
-            reply = self._script_reply()
+            reply = self._script_reply(deadline)
         return reply or b""
 
     def scan(self, pattern: bytes, cursor: Any, count: int, deadline: float) -> tuple[Values, Any]:
@@ -84,29 +84,34 @@ class ServerClient:
         return self._connection.read_response()
 
     def _send(self, deadline: float, command: bytes) -> None:
+        self._give_up_at(deadline)
+        self._socket.sendall(command)
+
+    def _give_up_at(self, deadline: float) -> None:
         # Setting the timeout is a system call, and most operations start with the same time left.
         left = deadline - time.monotonic()
         if not left * 0.98 < self._timeout <= left:
-            self._timeout = max(left * 0.99, 0.001)
+            if left <= 0:
+                raise TimeoutError("no answer in time")
+            self._timeout = left * 0.99
             self._socket.settimeout(self._timeout)
-        self._socket.sendall(command)
 
-    def _script_reply(self) -> int | bytes | None:
+    def _script_reply(self, deadline: float) -> int | bytes | None:
         """A number, a string, or None if the server lacks the script. redis-py's parser costs more than the trip."""
         received = b""
         while chunk := self._socket.recv(_CHUNK):
             received += chunk
             line, is_whole, rest = received.partition(b"\r\n")
-            if not is_whole:
-                continue
-            if line[:1] == b":":
-                return int(line[1:])
-            if line.startswith(b"-NOSCRIPT"):
-                return None
-            if not line.startswith(b"$"):
-                raise redis.ResponseError(line[1:].decode(errors="replace"))
-            if len(rest) == int(line[1:]) + 2:
-                return bytes(rest[:-2])
+            if is_whole:
+                if line[:1] == b":":
+                    return int(line[1:])
+                if line.startswith(b"-NOSCRIPT"):
+                    return None
+                if not line.startswith(b"$"):
+                    raise redis.ResponseError(line[1:].decode(errors="replace"))
+                if len(rest) == int(line[1:]) + 2:
+                    return bytes(rest[:-2])
+            self._give_up_at(deadline)
         raise redis.ConnectionError("the server closed the connection")
 
 

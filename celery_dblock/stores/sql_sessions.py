@@ -149,6 +149,9 @@ class SessionFactory:
         }
         self._options |= {"isolation_level": "AUTOCOMMIT", "skip_autocommit_rollback": True, "poolclass": sa.NullPool}
         self._options["connect_args"] = _connect_args(self._url, timeout) | dict(options.get("connect_args", {}))
+        if self._url.get_backend_name() == "sqlite":
+            # SQLite's own wait knows no deadline, and would hold up every thread. `FileSession` does the waiting.
+            self._options["connect_args"]["timeout"] = 0.01
         try:
             self.dialect = self._engine().dialect
         except (ImportError, NoSuchModuleError):
@@ -198,6 +201,6 @@ def _connect_args(url: sa.URL, timeout: float) -> dict[str, Any]:
         # PgBouncer in transaction mode loses prepared statements.
         "psycopg": {"connect_timeout": seconds, "prepare_threshold": None},
         "psycopg2": {"connect_timeout": seconds},
-        "pysqlite": {"timeout": 0.01, "check_same_thread": False},
+        "pysqlite": {"check_same_thread": False},
     }
     return by_driver.get(url.get_driver_name(), {})

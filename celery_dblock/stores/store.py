@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 
 from celery_dblock import jitter, signals
-from celery_dblock.errors import ConfigurationError, StoreUnavailable
+from celery_dblock.errors import ConfigurationError, Contended, StoreUnavailable
 from celery_dblock.settings import Settings
 from celery_dblock.stores.base import GRACE, NO_RECORD, Backend, Link, Reading, Record
 from celery_dblock.stores.crowds import Crowds
@@ -34,12 +34,7 @@ _REMEMBERED = 128
 _encode = json_encoder(sort_keys=False)
 _decode = json.JSONDecoder().raw_decode
 
-
 _CONTENTION = "other writers kept changing the record"
-
-
-class Contended(StoreUnavailable):
-    """The store works, but this writer lost every race. That is no outage, and no reason to run without a lock."""
 
 
 class _LostRace(Exception):
@@ -66,7 +61,8 @@ class Store:
         stored_key = to_bytes(self._prefix + key)
         # Only what starts afresh gives way. A release or a renewal has a lease to look after.
         if stored_key in self._crowds and known is None and timeout is None:
-            time.sleep(min(self._crowds.pause(stored_key), self._timeout / 10))
+            time.sleep(pause := min(self._crowds.pause(stored_key), self._timeout / 10))
+            timeout = self._timeout - pause
         if known is None and self.backend.swaps_blind:
             known = self._recent.get(stored_key, NO_RECORD)
 

@@ -1,21 +1,19 @@
 """Gets a call its lock, or does with it what its policy says."""
 
-import time
 from datetime import datetime
 from typing import Any
 
 from celery.app.task import Context
 from celery.exceptions import Ignore
 
-from celery_dblock import jitter
 from celery_dblock.beat.headers import CATCHUP, SLOT
 from celery_dblock.errors import StoreUnavailable
 from celery_dblock.locks import acquiring, marks
 from celery_dblock.locks.calls import Call, Refusal, Turn
 from celery_dblock.locks.lease import Holding, change_later
 from celery_dblock.stores.connect import store_for
-from celery_dblock.stores.store import Contended
-from celery_dblock.tasks import messages, slot_check
+from celery_dblock.stores.store import Store
+from celery_dblock.tasks import messages, outages, results, slot_check
 from celery_dblock.tasks.options import Options
 from celery_dblock.units import SECOND, to_moment
 
@@ -34,18 +32,20 @@ def admit(task: Any, options: Options, request: Context | None, key: str) -> Hol
     """
     policy = "drop" if options.on_conflict == "return_none" else options.on_conflict
     call = Call(options.limits, policy, acquiring.new_owner())
-    outages = 0
+    store = store_for(task.app)
     if request is not None:
         _describe(call, task, request)
+        if task.track_started:
+            results.restore(task, request)
         if request.headers:
-            outages = _read_headers(call, task, options, request)
+            _read_headers(call, task, options, request)
     try:
         if request is None or request.is_eager:
-            return _admit_in_place(task, options, request, key, call)
-        return _admit_message(task, options, request, key, call, outages)
+            return _admit_in_place(task, options, request, store, key, call)
+        return _admit_message(task, options, request, store, key, call)
     except StoreUnavailable as error:
-        change_later(store_for(task.app), key, marks.withdraw, call.name)
-        if options.on_store_error == "run" and not isinstance(error, Contended):
+        change_later(store, key, marks.withdraw, call.name)
+        if outages.choice(error, options.on_store_error) == "run":
             return None
         raise
 
@@ -61,8 +61,7 @@ def _describe(call: Call, task: Any, request: Context) -> None:
         call.resumed = True
 
 
-def _read_headers(call: Call, task: Any, options: Options, request: Context) -> int:
-    """Tell the call what its headers say, and return how many outages it has waited through."""
+def _read_headers(call: Call, task: Any, options: Options, request: Context) -> None:
     if SLOT in request.headers:
         slot_check.check(task, request, options.on_store_error)
         call.slot = to_moment(datetime.fromisoformat(request.headers[SLOT]))
@@ -73,12 +72,14 @@ def _read_headers(call: Call, task: Any, options: Options, request: Context) -> 
     call.resumed |= notes.get("resumed", False)
     call.noted = notes.get("noted", False)
     call.turn = Turn(*notes["turn"]) if notes.get("turn") else None
-    return int(notes.get("outages", 0))
+    call.outages = notes.get("outages", 0)
 
 
-def _admit_in_place(task: Any, options: Options, request: Context | None, key: str, call: Call) -> Holding:
+def _admit_in_place(
+    task: Any, options: Options, request: Context | None, store: Store, key: str, call: Call
+) -> Holding:
     outlast_outage = options.on_store_error == "defer"
-    outcome = acquiring.wait_for(store_for(task.app), key, call, task, options.limits.max_delay, outlast_outage)
+    outcome = acquiring.wait_for(store, key, call, task, options.limits.max_delay, outlast_outage)
     if isinstance(outcome, Holding):
         return outcome
     if outcome.action == "defer":
@@ -88,40 +89,42 @@ def _admit_in_place(task: Any, options: Options, request: Context | None, key: s
     raise acquiring.busy(key, outcome) if request is None else Ignore(error)
 
 
-def _admit_message(task: Any, options: Options, request: Context, key: str, call: Call, outages: int) -> Holding:
-    store = store_for(task.app)
-    if call.resumed:
-        messages.restore_result(task, request)
+def _admit_message(task: Any, options: Options, request: Context, store: Store, key: str, call: Call) -> Holding:
     while True:
         try:
             outcome = acquiring.try_briefly(store, key, call, task)
         except StoreUnavailable as error:
-            if options.on_store_error != "defer" and not isinstance(error, Contended):
+            if outages.choice(error, options.on_store_error) != "defer":
                 raise
-            outcome = Refusal("defer", "store", None, 0, round(slot_check.outage_delay(outages) * SECOND), call.turn)
+            outcome = Refusal("defer", "store", None, 0, outages.delay(call.outages))
         if isinstance(outcome, Holding):
             return outcome
-        outages = outages + 1 if outcome.reason == "store" else 0
+        call.outages = call.outages + 1 if outcome.reason == "store" else 0
         if outcome.action == "drop":
             messages.end(task, request, _dropped(task, options, call, key, outcome))
         if outcome.action == "discard":
-            if not (outcome.delay and messages.result_is_missing(task, request)):
-                messages.dropped(task, call.task_id, key, outcome.reason, None, 0)
-                raise Ignore
-            # The original may have been killed between its release and its result, and somebody waits for that.
-            call.resumed, call.rerun = True, outcome.delay > _RESULT_LAG
+            _discard_unless_needed(task, request, key, call, outcome)
             if call.rerun:
                 continue
             outcome = Refusal("defer", "copy", call.task_id, 0, SECOND)
         delay = min(outcome.delay, options.limits.max_delay) / SECOND
-        notes = {"resumed": call.resumed, "noted": call.noted, "turn": call.turn, "outages": outages}
+        notes = {"resumed": call.resumed, "noted": call.noted, "turn": call.turn, "outages": call.outages}
         messages.defer(task, request, delay, notes, key=key, reason=outcome.reason, holder=outcome.holder)
-        # This process has the only copy of the call, so it waits here.
-        time.sleep(jitter.around(1))
+
+
+def _discard_unless_needed(task: Any, request: Context, key: str, call: Call, refusal: Refusal) -> None:
+    """A copy's original may have been killed between its release and its result, and somebody waits for that."""
+    missing = results.is_missing(task, request) if refusal.result_age else False
+    if missing is False:
+        messages.announce_drop(task, call.task_id, key, refusal.reason, None, 0)
+        raise Ignore
+    call.resumed, call.rerun = True, bool(missing) and refusal.result_age > _RESULT_LAG
 
 
 def _dropped(task: Any, options: Options, call: Call, key: str, refusal: Refusal) -> Exception:
-    error = messages.dropped(task, call.task_id, key, refusal.reason, refusal.holder, refusal.retry_after / SECOND)
+    error = messages.announce_drop(
+        task, call.task_id, key, refusal.reason, refusal.holder, refusal.retry_after / SECOND
+    )
     if options.on_conflict == "return_none":
         raise Skipped
     return error

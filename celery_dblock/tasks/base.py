@@ -79,8 +79,8 @@ class LockedTask(Task):
         shadow: str | None = None,
         **options: Any,
     ) -> Any:
-        send = partial(super().apply_async, args, kwargs, producer=producer, shadow=shadow)
-        options.update(task_id=task_id, link=link, link_error=link_error)
+        send = partial(super().apply_async, args, kwargs, shadow=shadow)
+        options.update(task_id=task_id, producer=producer, link=link, link_error=link_error)
         return publish(self, send, args or (), kwargs or {}, options) if self._outermost else send(**options)
 
     def apply(self, *args: Any, **kwargs: Any) -> EagerResult:

@@ -10,14 +10,19 @@ from celery.exceptions import Ignore, Reject, Retry
 
 from celery_dblock.locks.holders import Outcome
 from celery_dblock.locks.lease import Holding
-from celery_dblock.tasks import messages
+from celery_dblock.tasks import messages, results
 from celery_dblock.tasks.admission import Skipped, admit
+
+_ATTEMPT = ("retries", "replaced_task_nesting")
 
 _ADMITTED = "_dblock_admitted"
 """Set on a request by ``before_start``: its holding, None to run without one, or `Skipped`."""
 
 _ENTERED = "_dblock_entered"
 """Set on a request by the call that runs it. A task that calls itself keeps its request, but that is a direct call."""
+
+_RESENT = "_dblock_resent"
+"""Set on a request whose body has sent the same attempt again. That message is to run, though it looks like a copy."""
 
 
 class Run(NamedTuple):
@@ -44,11 +49,19 @@ def holds(key: str) -> bool:
     return run is not None
 
 
+def note_sending(task: Any, options: Mapping[str, Any]) -> None:
+    """Hear of a call that is sent with a chosen id."""
+    request = task.request
+    same_attempt = all((options.get(name) or 0) == (request.get(name) or 0) for name in _ATTEMPT)
+    if options["task_id"] == request.id and same_attempt and holding_of(task):
+        setattr(request, _RESENT, True)
+
+
 def protect(cls: Any) -> None:
     if not _is_ours(vars(cls).get("__call__")):
         _wrap_call(cls)
     if cls.track_started:
-        signals.task_prerun.connect(messages.remember_result)
+        signals.task_prerun.connect(_remember_result)
     # The user's own hook runs with the lock, and not at all for a call that is refused.
     if _is_customised(cls, "before_start") and not _is_ours(vars(cls).get("before_start")):
         _wrap_before_start(cls)
@@ -71,6 +84,9 @@ def _wrap_call(cls: Any) -> None:
             holding = _acquire(task, request, args, kwargs)
         except Skipped:
             return None
+        except Ignore as refusal:
+            # Celery formats the traceback twice, though nobody sees it.
+            raise refusal.with_traceback(None) from None
         outcome: Outcome = "unfinished"
         token = _running.set(Run(task, holding, _running.get()))
         try:
@@ -81,8 +97,7 @@ def _wrap_call(cls: Any) -> None:
             outcome = "result"
             return result
         except Exception as error:
-            if not (isinstance(error, Reject) and error.requeue):
-                outcome = "handed on" if isinstance(error, Ignore | Retry) else "result"
+            outcome = _outcome_of(error, task.request)
             raise
         finally:
             _running.reset(token)
@@ -91,6 +106,12 @@ def _wrap_call(cls: Any) -> None:
 
     _install(cls, "__call__", __call__)
     cls._outermost = cls
+
+
+def _outcome_of(error: Exception, request: Context) -> Outcome:
+    if (isinstance(error, Reject) and error.requeue) or (isinstance(error, Ignore) and request.get(_RESENT)):
+        return "unfinished"
+    return "handed on" if isinstance(error, Ignore | Retry) else "result"
 
 
 def _wrap_before_start(cls: Any) -> None:
@@ -124,6 +145,13 @@ def _acquire(task: Any, request: Context | None, args: Sequence[Any], kwargs: Ma
         return admitted  # type: ignore[no-any-return]
     options = task._options
     return admit(task, options, request, options.keys(args, kwargs))
+
+
+def _remember_result(task: Any, **_: Any) -> None:
+    request = task.request
+    is_repeat = messages.NOTES in (request.headers or ()) or (request.delivery_info or {}).get("redelivered")
+    if is_repeat and task.track_started:
+        results.remember(task, request)
 
 
 def _release_if_never_called(task: Any, **_: Any) -> None:

@@ -1,8 +1,8 @@
 """What becomes of a message that does not run now: it is sent again, or ended along with all that waits on it."""
 
-import contextlib
 import json
 import logging
+import time
 from collections.abc import Iterator, Mapping
 from datetime import datetime, timezone
 from typing import Any, NamedTuple, NoReturn
@@ -14,19 +14,16 @@ from celery.exceptions import Ignore, Reject, TaskRevokedError
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu.exceptions import OperationalError
 
-from celery_dblock import logs, signals
+from celery_dblock import jitter, logs, signals
 from celery_dblock.broker import confirming_producer
 from celery_dblock.errors import TaskDropped
+from celery_dblock.tasks import results
 
 NOTES = "dblock_notes"
 """The header in which a waiting call carries what it has been told. Its retries start afresh."""
 
 WIRE = "dblock_serializer"
 """The header that remembers a call's own serializer, which Celery does not tell the task."""
-
-# RETRY is what the attempt before left.
-_NO_RESULT = (states.PENDING, states.STARTED, states.RETRY)
-_EARLIER_RESULT = "_dblock_earlier_result"
 
 
 class Event(NamedTuple):
@@ -36,16 +33,24 @@ class Event(NamedTuple):
     fields: dict[str, object]
 
 
+def read_notes(request: Context) -> dict[str, Any]:
+    return dict(json.loads((request.headers or {}).get(NOTES, "{}")))
+
+
 def take_notes(request: Context) -> dict[str, Any]:
     """Read the notes, and take them off the headers that a retry would inherit."""
-    if not request.headers or NOTES not in request.headers:
+    if NOTES not in request.headers:
         return {}
-    request.headers = dict(request.headers)
-    return dict(json.loads(request.headers.pop(NOTES)))
+    notes = read_notes(request)
+    request.headers = {name: value for name, value in request.headers.items() if name != NOTES}
+    return notes
 
 
 def defer(task: Any, request: Context, delay: float, notes: Mapping[str, Any], **why: str | None) -> None:
-    """Send the call again and stop this delivery. Returns only if the call can be given to the broker in no way."""
+    """Send the call again and stop this delivery.
+
+    If the broker takes it in no way, this process has the only copy. Then this returns, after a pause.
+    """
     if request.expires:
         left = (maybe_make_aware(maybe_iso8601(request.expires)) - datetime.now(timezone.utc)).total_seconds()
         # RabbitMQ would discard it without a word.
@@ -53,19 +58,16 @@ def defer(task: Any, request: Context, delay: float, notes: Mapping[str, Any], *
             end(task, request, TaskRevokedError("expired"), expired=True)
         delay = min(delay, left)
     # Before the publish, or it could overwrite the result. A copy's state belongs to its original.
-    if (
-        task.track_started
-        and why["reason"] != "copy"
-        and not request.get(_EARLIER_RESULT)
-        and _stores_results(task, request)
-    ):
-        task.backend.store_result(request.id, None, states.PENDING, request=request)
+    if task.track_started and why["reason"] != "copy":
+        results.undo_started(task, request)
     try:
         _publish_again(task, request, delay, notes)
     except Exception as error:
-        logs.remind(f"defer {task.name}", logging.WARNING, "defer_failed", f"Cannot defer {task.name}: {error!r}")
+        problem = f"Cannot defer {task.name}: {error!r}"
+        logs.remind(f"defer {task.name}", logging.WARNING, "defer_failed", problem, task=task.name)
         if task.acks_late and isinstance(error, OperationalError | OSError):
             raise Reject(error, requeue=True) from None
+        time.sleep(jitter.around(1))
         return
     signals.task_deferred.send(task, task_id=request.id, delay=delay, **why)
     cause = f"Deferred: {logs.explain(str(why['reason']), why['holder'])}"
@@ -78,7 +80,7 @@ def _publish_again(task: Any, request: Context, delay: float, notes: Mapping[str
     kept = {
         "argsrepr": request.get("argsrepr"),
         "kwargsrepr": request.get("kwargsrepr"),
-        "ignore_result": _ignores_result(task, request),
+        "ignore_result": results.is_ignored(task, request),
         "serializer": headers.get(WIRE),
         "compression": request.get("compression"),
     }
@@ -89,7 +91,7 @@ def _publish_again(task: Any, request: Context, delay: float, notes: Mapping[str
         signature.apply_async(producer=producer)
 
 
-def dropped(
+def announce_drop(
     task: Any, task_id: str | None, key: str, reason: str, holder: str | None, retry_after: float
 ) -> TaskDropped:
     signals.task_dropped.send(task, key=key, task_id=task_id, reason=reason, holder=holder)
@@ -99,7 +101,7 @@ def dropped(
 
 def end(task: Any, request: Context, error: Exception, expired: bool = False) -> NoReturn:
     """End a call as revoked, with no errback."""
-    store = _stores_results(task, request)
+    store = results.stores_errors(task, request)
     task.backend.mark_as_failure(request.id, error, None, request, store, call_errbacks=False, state=states.REVOKED)
     end_successors(task, request, error)
     raise Ignore(Event("task-revoked", {"terminated": False, "signum": None, "expired": expired}))
@@ -134,42 +136,8 @@ def _leaves(signature: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
             yield from _leaves(inner)
 
 
-def result_state(task: Any, task_id: str) -> str | None:
-    """What the result backend says of a call, or None if it cannot tell."""
-    if task.backend.persistent and not isinstance(task.backend, DisabledBackend):
-        with contextlib.suppress(Exception):
-            return str(task.backend.get_task_meta(task_id, cache=False)["status"])
-    return None
-
-
-def remember_result(task: Any, **_: Any) -> None:
-    """Under ``track_started``, Celery is about to write STARTED over the result of a copy's original."""
-    request = task.request
-    is_repeat = NOTES in (request.headers or ()) or (request.delivery_info or {}).get("redelivered")
-    if is_repeat and task.track_started and result_state(task, request.id) in states.READY_STATES:
-        setattr(request, _EARLIER_RESULT, task.backend.get_task_meta(request.id, cache=False))
-
-
-def restore_result(task: Any, request: Context) -> None:
-    if earlier := request.get(_EARLIER_RESULT):
-        task.backend.store_result(request.id, earlier["result"], earlier["status"], earlier["traceback"], request)
-
-
 def countdown(task: Any, seconds: float) -> float:
     """Celery routes a delay on quorum queues by its whole seconds, and refuses one that has none."""
     queues = task.app.amqp.queues.values()
     has_quorum = any((queue.queue_arguments or {}).get("x-queue-type") == "quorum" for queue in queues)
     return max(seconds, 1) if has_quorum else seconds
-
-
-def result_is_missing(task: Any, request: Context) -> bool:
-    return not _ignores_result(task, request) and result_state(task, request.id) in _NO_RESULT
-
-
-def _ignores_result(task: Any, request: Context) -> bool:
-    own = vars(request).get("ignore_result")
-    return bool(task.ignore_result if own is None else own)
-
-
-def _stores_results(task: Any, request: Context) -> bool:
-    return bool(task.store_errors_even_if_ignored or not _ignores_result(task, request))

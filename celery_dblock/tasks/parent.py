@@ -15,7 +15,7 @@ from celery_dblock.locks.acquiring import HOST
 from celery_dblock.locks.lease import change_later
 from celery_dblock.stores.connect import store_for
 from celery_dblock.tasks import messages
-from celery_dblock.threads import heartbeat
+from celery_dblock.threads import chores
 
 _LONGEST_DYING = 60.0
 
@@ -67,7 +67,7 @@ def _free_when_gone(request: Any) -> None:
         if _is_gone(pid):
             return change_later(store_for(task.app), key, holders.bury, str(request.id), HOST, pid)
         if time.monotonic() < give_up:
-            heartbeat.set(free, time.monotonic() + 0.05)
+            chores.set(free, time.monotonic() + 0.05)
         return None
 
     # So that the key is free by the time the death is reported, unless the store is slow.

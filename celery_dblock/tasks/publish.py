@@ -6,18 +6,19 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timezone
 from typing import Any
 
-from celery import states, uuid
+from celery import uuid
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
 from celery_dblock.beat.headers import SLOT
+from celery_dblock.broker import confirming_producer
 from celery_dblock.errors import StoreUnavailable
 from celery_dblock.locks import acquiring, marks
 from celery_dblock.locks.calls import Refusal
 from celery_dblock.locks.lease import change_later
-from celery_dblock.locks.state import PREFIX, Burst, as_rule
+from celery_dblock.locks.state import Burst, change_lock
 from celery_dblock.stores.connect import store_for
 from celery_dblock.stores.store import Store
-from celery_dblock.tasks import guard, messages
+from celery_dblock.tasks import guard, messages, results
 from celery_dblock.tasks.options import Options
 from celery_dblock.units import SECOND
 
@@ -29,6 +30,12 @@ _IDENTITY = ("task_id", "link", "link_error", "chain", "chord", "group_id")
 
 def publish(task: Any, send: Send, args: Sequence[Any], kwargs: Mapping[str, Any], given: dict[str, Any]) -> Any:
     """Call `send` with the message's options, unless an earlier call stands in for this one."""
+    # The attempt before is about to go on record as finished, and then no copy of it can make up for a lost retry.
+    if given.get("retries") and not given["producer"]:
+        with confirming_producer(task.app) as producer:
+            return publish(task, send, args, kwargs, given | {"producer": producer})
+    if given["task_id"]:
+        guard.note_sending(task, given)
     options: Options = task._options
     headers = given.get("headers") or {}
     if given.get("serializer"):
@@ -67,20 +74,16 @@ def publish(task: Any, send: Send, args: Sequence[Any], kwargs: Mapping[str, Any
 
 
 def _enqueue(task: Any, store: Store, key: str, sending: marks.Sending) -> Refusal | None:
-    earlier = store.update(PREFIX + key, as_rule(marks.enqueue, sending))[0]
+    earlier = change_lock(store, key, marks.enqueue, sending)
     # A worker that holds a revoked call for its ETA may not say so before then.
-    if (
-        earlier
-        and earlier.reason == "queued"
-        and messages.result_state(task, str(earlier.holder)) in states.READY_STATES
-    ):
-        store.update(PREFIX + key, as_rule(marks.withdraw, earlier.holder))
-        return store.update(PREFIX + key, as_rule(marks.enqueue, sending))[0]
+    if earlier and earlier.reason == "queued" and results.is_final(task, str(earlier.holder)):
+        change_lock(store, key, marks.withdraw, earlier.holder)
+        return change_lock(store, key, marks.enqueue, sending)
     return earlier
 
 
 def _join_burst(task: Any, store: Store, key: str, sending: marks.Sending, given: dict[str, Any]) -> Burst | None:
-    wait, before = store.update(PREFIX + key, as_rule(marks.join_burst, sending))[0]
+    wait, before = change_lock(store, key, marks.join_burst, sending)
     given["headers"] = {**(given.get("headers") or {}), messages.NOTES: json.dumps({"noted": True})}
     if wait > sending.delay:
         given.update(eta=None, countdown=messages.countdown(task, min(wait, sending.limits.max_delay) / SECOND))
@@ -91,7 +94,7 @@ def _undo(
     task: Any, store: Store, key: str, sending: marks.Sending, before: Burst | None, error: BaseException
 ) -> None:
     try:
-        store.update(PREFIX + key, as_rule(marks.withdraw, sending.task_id, before))
+        change_lock(store, key, marks.withdraw, sending.task_id, before)
     except StoreUnavailable:
         change_later(store, key, marks.withdraw, sending.task_id, before)
     # Other callers may have been handed this id. The publish error matters more than one from the backend.

@@ -1,25 +1,19 @@
 """Lets only one of the messages that beats sent for a slot run. It applies to every task, plain ones too."""
 
 import logging
-import time
 from datetime import datetime
 from typing import Any
 
 from celery.app.task import Context
 from celery.exceptions import Ignore
 
-from celery_dblock import jitter, logs
+from celery_dblock import logs
 from celery_dblock.beat import ledger
 from celery_dblock.beat.headers import ENTRY, SLOT, TOKEN
 from celery_dblock.errors import ConfigurationError, StoreUnavailable
 from celery_dblock.stores.connect import store_for
-from celery_dblock.tasks import messages
+from celery_dblock.tasks import messages, outages
 from celery_dblock.units import SECOND, to_moment
-
-
-def outage_delay(outages: int) -> float:
-    """How long a call stays away that has met an unavailable store so many times already."""
-    return jitter.around(min(2 ** min(outages, 5), 30))
 
 
 def check(task: Any, request: Context, on_store_error: str | None = None) -> None:
@@ -37,7 +31,7 @@ def check(task: Any, request: Context, on_store_error: str | None = None) -> Non
     if wins is None:
         _warn(entry, "its store does not know the entry. Give beat and the workers one dblock_backend and namespace")
     elif not wins:
-        dropped = messages.dropped(task, request.id, entry, "slot", None, 0)
+        dropped = messages.announce_drop(task, request.id, entry, "slot", None, 0)
         # An entry that fixes its task id shares it with the winner.
         if request.id == token:
             messages.end(task, Context(vars(request), chain=None, callbacks=None, chord=None), dropped)
@@ -50,17 +44,16 @@ def _arrive(task: Any, request: Context, entry: str, slot: int, token: str, on_s
     on_store_error = on_store_error or store.settings.on_store_error
     while True:
         try:
-            return store.update(ledger.key_of(entry), ledger.as_rule(ledger.arrive, slot, token))[0]
-        except StoreUnavailable:
-            if on_store_error == "run":
-                return True
-            if on_store_error == "fail":
+            return store.update(ledger.key_of(entry), ledger.Ledger.rule(ledger.arrive, slot, token))[0]
+        except StoreUnavailable as error:
+            if (choice := outages.choice(error, on_store_error)) == "fail":
                 raise
-        notes = messages.take_notes(request)
-        outages = notes.get("outages", 0)
-        delay = min(outage_delay(outages), store.settings.max_delay / SECOND)
-        messages.defer(task, request, delay, notes | {"outages": outages + 1}, key=entry, reason="store", holder=None)
-        time.sleep(jitter.around(1))
+        if choice == "run":
+            return True
+        notes = messages.read_notes(request)
+        delay = min(outages.delay(notes.get("outages", 0)), store.settings.max_delay) / SECOND
+        notes["outages"] = notes.get("outages", 0) + 1
+        messages.defer(task, request, delay, notes, key=entry, reason="store", holder=None)
 
 
 def _warn(entry: str, cause: str) -> None:

@@ -22,8 +22,6 @@ def run(servers, kind, seconds, seed, broken=False):
         link = None if kind == "sqlite" else stack.enter_context(Proxy(url))
         settings = {"task_acks_late": True, "task_reject_on_worker_lost": True, "dblock_ttl": app.TTL}
         settings |= {"dblock_timeout": 2, "dblock_max_delay": 5, "worker_lost_wait": 1}
-        # Without confirms, Celery's own retry is lost if its process is killed just after it has been published.
-        settings["broker_transport_options"] = {"confirm_publish": True}
         if kind == "mysql":
             settings["dblock_backend_options"] = {"connect_args": {"ssl_disabled": True}}
         source = app.SOURCE + (app.BROKEN if broken else "")
