@@ -16,6 +16,8 @@ def task(number, hold=False):
     os.write(done, b".")
 """
 _OURS = "from celery_dblock import SingletonTask\noptions = dict(base=SingletonTask{})"
+# Merely being installed gives every task the check of beat's slots, which the others should not pay for.
+_WITHOUT_US = "from celery_dblock import worker\nsignals.worker_init.disconnect(worker._on_worker_init)\n"
 _SET_UPS = {
     "unlocked": "options = {}",
     "celery-once": (
@@ -35,9 +37,11 @@ _SET_UPS = {
 
 class Contender(contextlib.AbstractContextManager):
     def __init__(self, servers, name, store="redis"):
-        self.name = f"{name} on {store}" if name.startswith("dblock") else name
-        url = servers.url(store) if name.startswith("dblock") else None
-        self.project = Project(_SET_UPS[name] + _TASK, url, servers.url("redis"), task_ignore_result=True)
+        is_ours = name.startswith("dblock")
+        self.name = f"{name} on {store}" if is_ours else name
+        source = ("" if is_ours else _WITHOUT_US) + _SET_UPS[name] + _TASK
+        url = servers.url(store) if is_ours else None
+        self.project = Project(source, url, servers.url("redis"), task_ignore_result=True)
         self.task = self.project.task
         self.calls = 0
 
