@@ -7,29 +7,40 @@ import statistics
 from benchmarks.contenders import Contender
 from benchmarks.report import table
 
-ROUNDS, OTHER_ROUNDS, CALLS = 60, 10, 500
+# A long round is as noisy as a short one, so many short ones say more.
+ROUNDS, OTHER_ROUNDS, CALLS = 600, 80, 100
+PEERS = ["celery-once", "celery-singleton"]
 
 
-def compare(contenders, rounds):
-    """Each round runs every contender once, in a fresh order. A share is the median of its rounds' shares."""
+def measure(contenders, rounds):
+    """Each contender's speeds. A round runs every contender once, in a fresh order."""
     speeds = {contender.name: [] for contender in contenders}
     order = random.Random(1)
     for _ in range(rounds):
         for contender in order.sample(contenders, len(contenders)):
             speeds[contender.name].append(contender.run(CALLS))
-    for name, own in speeds.items():
-        low, median, high = statistics.quantiles([a / b for a, b in zip(own, speeds["unlocked"], strict=True)], n=4)
-        yield name, f"{statistics.median(own):.0f}", f"{median:.2f}", f"{low:.2f} to {high:.2f}"
+    return speeds
+
+
+def ratio(speeds, others):
+    """The median of the rounds' ratios, and its 95% confidence interval by rank."""
+    ratios = sorted(a / b for a, b in zip(speeds, others, strict=True))
+    rank = int(len(ratios) / 2 - 0.98 * len(ratios) ** 0.5)
+    return f"{statistics.median(ratios):.2f}", f"{ratios[rank - 1]:.2f} to {ratios[-rank]:.2f}"
+
+
+def compare(servers, title, choices, rounds):
+    with contextlib.ExitStack() as stack:
+        contenders = [stack.enter_context(Contender(servers, *choice)) for choice in [("unlocked",), *choices]]
+        speeds = measure(contenders, rounds)
+    rows = ((name, f"{statistics.median(own):.0f}", *ratio(own, speeds["unlocked"])) for name, own in speeds.items())
+    table(title, ["Lock", "Tasks a second", "Share of unlocked", "95% interval"], rows)
+    return speeds
 
 
 def main(servers):
-    headings = ["Lock", "Tasks a second", "Share of unlocked", "Quartiles"]
-    peers = [("celery-once", "redis"), ("celery-singleton", "redis"), ("dblock", "redis")]
-    others = [
-        ("dblock, lock_unique", "redis"),
-        *(("dblock", kind) for kind in ("sqlite", "postgresql", "mariadb", "mysql")),
-    ]
-    for title, group, rounds in (("Beside the peers", peers, ROUNDS), ("Other set-ups", others, OTHER_ROUNDS)):
-        with contextlib.ExitStack() as stack:
-            contenders = [stack.enter_context(Contender(servers, *choice)) for choice in [("unlocked",), *group]]
-            table(title, headings, compare(contenders, rounds))
+    speeds = compare(servers, "Beside the peers", [(name,) for name in [*PEERS, "dblock"]], ROUNDS)
+    rows = ((peer, *ratio(speeds["dblock on redis"], speeds[peer])) for peer in PEERS)
+    table("dblock on Redis, round by round", ["Against", "Ratio", "95% interval"], rows)
+    on_sql = [("dblock", kind) for kind in ("sqlite", "postgresql", "mariadb", "mysql")]
+    compare(servers, "Other set-ups", [("dblock, lock_unique",), *on_sql], OTHER_ROUNDS)
