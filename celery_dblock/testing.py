@@ -31,7 +31,7 @@ class _StoppedClockBackend(MemoryBackend):
     def now(self) -> int:
         return self.time
 
-    def swap(self, key: bytes, version: int, new: Record, earliest: int, latest: int) -> Reading:
+    def swap(self, key: bytes, version: int, new: Record, earliest: int, latest: int) -> int | Reading:
         # Versions only grow, and a clock that fell behind them would cut the next interval short.
         self.time = max(self.time, new.version)
         return super().swap(key, version, new, earliest, max(latest, self.time))

@@ -37,7 +37,7 @@ def add_one(data, now):
 
 def plant(store, key, record):
     """Write a record as it is, whatever its times."""
-    assert store.retrying(lambda link: link.swap(key, 0, record, record.expires, 2**52)).record is record
+    assert isinstance(store.retrying(lambda link: link.swap(key, 0, record, record.expires, 2**52)), int)
 
 
 def test_a_record_reads_back_with_the_stores_time(store):

@@ -74,9 +74,10 @@ class Holding:
             self._announce(signals.lock_acquired)
 
     def stands(self) -> bool:
-        if self._lapsed() and not (self._ousted or self.released):
-            self.renew()
-        return not self._ousted and (self.released or not self._lapsed())
+        if self._ousted or self.released or not self._lapsed():
+            return not self._ousted
+        self.renew()
+        return not (self._ousted or self._lapsed())
 
     def release(self, outcome: holders.Outcome) -> None:
         """Give the lock back. If the store does not answer, go on trying in the background."""

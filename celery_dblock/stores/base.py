@@ -43,11 +43,11 @@ class Link(ABC):
     def read(self, key: bytes) -> Reading: ...
 
     @abstractmethod
-    def swap(self, key: bytes, version: int, new: Record, earliest: int, latest: int) -> Reading | None:
+    def swap(self, key: bytes, version: int, new: Record, earliest: int, latest: int) -> int | Reading | None:
         """Write `new` if the key is still at `version` and the clock is between the two times.
 
-        A store that learns its clock on the way returns a reading: of `new` itself if it was written. Others return
-        None if it was not, and a reading without a time (0) if it was.
+        If it was written, this returns the store's time, and if not, a reading. A store that learns neither on the
+        way returns 0 and None.
         """
 
     @abstractmethod

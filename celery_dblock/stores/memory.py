@@ -23,11 +23,12 @@ class MemoryBackend(Backend, Link):
     def read(self, key: bytes) -> Reading:
         return Reading(self._records.get(key, NO_RECORD), self.now())
 
-    def swap(self, key: bytes, version: int, new: Record, earliest: int, latest: int) -> Reading:
+    def swap(self, key: bytes, version: int, new: Record, earliest: int, latest: int) -> int | Reading:
         with self._mutex:
             record, now = self.read(key)
             if record.version == version and earliest <= now <= latest:
-                self._records[key] = record = new
+                self._records[key] = new
+                return now
             return Reading(record, now)
 
     def page(self, prefix: bytes, cursor: Any) -> Page:

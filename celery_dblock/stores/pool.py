@@ -4,15 +4,23 @@ import os
 import queue
 import time
 import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from celery_dblock.stores.base import Backend, Link
 from celery_dblock.threads import Timer, native
+
+T = TypeVar("T")
 
 _MOST_LINKS = 8
 
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 # Closing a link that the parent opened would end the parent's session too, and so would collecting it.
 _inherited: list[object] = []
+
+
+class LostRace(Exception):
+    """Another writer came first. Unlike any other error, it leaves the link fit for use."""
 
 
 class Pool:
@@ -34,14 +42,14 @@ class Pool:
         for _ in range(_MOST_LINKS):
             self._permits.put(None)
 
-    def take(self, deadline: float, patience: float) -> Link:
-        """A link that works until `deadline`, and for at most `patience` seconds. It must be given back."""
+    def use(self, work: Callable[..., T], arguments: tuple[Any, ...], deadline: float, patience: float) -> T:
+        """Call ``work(link, *arguments)``. The link serves until `deadline`, and for at most `patience` seconds."""
         if (thread := self._thread_id()) in Timer.runner_ids:
-            idle = self._own.setdefault(thread, [])
+            idle, permits = self._own.setdefault(thread, []), None
         else:
-            idle = self._shared
+            idle, permits = self._shared, self._permits
             try:
-                self._permits.get(timeout=max(0, deadline - time.monotonic()))
+                permits.get(timeout=max(0, deadline - time.monotonic()))
             except queue.Empty:
                 raise TimeoutError("every connection was busy") from None
         try:
@@ -50,23 +58,21 @@ class Pool:
             except IndexError:
                 link = self._backend.connect(deadline)
             link.deadline = min(deadline, time.monotonic() + patience)
-        except BaseException:
-            self.give_back(None)
-            raise
-        return link
-
-    def give_back(self, link: Link | None) -> None:
-        idle = self._own.get(self._thread_id(), self._shared)
-        if link is not None:
+            try:
+                result = work(link, *arguments)
+            except LostRace:
+                idle.append(link)
+                raise
+            except BaseException:
+                link.close()
+                # Whatever broke it has most likely broken the idle ones.
+                self.close_idle()
+                raise
             idle.append(link)
-        if idle is self._shared:
-            self._permits.put(None)
-
-    def discard(self, link: Link) -> None:
-        """Give back a link that failed. Whatever broke it has most likely broken the idle ones."""
-        self.give_back(None)
-        link.close()
-        self.close_idle()
+            return result
+        finally:
+            if permits is not None:
+                permits.put(None)
 
     def close_idle(self) -> None:
         idle = self._own.get(self._thread_id(), self._shared)

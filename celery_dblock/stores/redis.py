@@ -13,22 +13,22 @@ from celery_dblock.stores.urls import redact, secrets_of
 from celery_dblock.text import to_bytes
 from celery_dblock.threads import within
 
-# ARGV is empty for a read. A swap has the new value, and then its terms: the lifetime, the version expected, and the
-# bounds on the clock. The reply is the time if the swap won, and otherwise the time and the record. Lua's own
-# conversion to text would round microseconds, hence string.format.
+# The argument is empty for a read. For a swap it has the lifetime, the version expected, the bounds on the clock, and
+# the new value. The reply is the time if the swap won, and otherwise the time and the record. Lua's own conversion to
+# text would round microseconds, hence string.format.
 _SCRIPT = Script("""
 local time = redis.call('TIME')
 local now = time[1] * 1000000 + time[2]
-local lifetime, expected, earliest, latest = string.match(ARGV[2] or '', '(%d+) (%d+) (%d+) (%d+)')
+local lifetime, expected, earliest, latest, new = string.match(ARGV[1], '^(%d+) (%d+) (%d+) (%d+) (.*)')
 local in_time = lifetime and now >= earliest + 0 and now <= latest + 0
-if in_time and expected == '0' and redis.call('SET', KEYS[1], ARGV[1], 'NX', 'PX', lifetime) then
+if in_time and expected == '0' and redis.call('SET', KEYS[1], new, 'NX', 'PX', lifetime) then
     return now
 end
 local value = redis.call('GET', KEYS[1]) or ''
 local version, expires = string.match(value, '^(%d+) (%d+) ')
 if in_time and version then
-    if version == expected or expected == '0' and expires + 0 < string.match(ARGV[1], '^%d+') + 0 then
-        redis.call('SET', KEYS[1], ARGV[1], 'PX', lifetime)
+    if version == expected or expected == '0' and expires + 0 < string.match(new, '^%d+') + 0 then
+        redis.call('SET', KEYS[1], new, 'PX', lifetime)
         return now
     end
 end
@@ -58,13 +58,13 @@ class RedisLink(Link):
         self._prefix = prefix
 
     def read(self, key: bytes) -> Reading:
-        return _reading(key, self._client.run(_SCRIPT, self._prefix + key, (), self.deadline))
+        return _reading(key, self._client.run(_SCRIPT, self._prefix + key, b"", self.deadline))
 
-    def swap(self, key: bytes, version: int, new: Record, earliest: int, latest: int) -> Reading:
-        value = b"%d %d %b" % (new.version, new.expires, new.body.encode())
-        terms = b"%d %d %d %d" % ((new.expires - earliest + GRACE) // 1000, version, earliest, latest)
-        reply = self._client.run(_SCRIPT, self._prefix + key, (value, terms), self.deadline)
-        return Reading(new, reply) if isinstance(reply, int) else _reading(key, reply)
+    def swap(self, key: bytes, version: int, new: Record, earliest: int, latest: int) -> int | Reading:
+        lifetime, body = (new.expires - earliest + GRACE) // 1000, new.body.encode()
+        argument = b"%d %d %d %d %d %d %b" % (lifetime, version, earliest, latest, new.version, new.expires, body)
+        reply = self._client.run(_SCRIPT, self._prefix + key, argument, self.deadline)
+        return reply if isinstance(reply, int) else _reading(key, reply)
 
     def page(self, prefix: bytes, cursor: Any) -> Page:
         pattern = re.sub(rb"[][*?\\]", rb"\\\g<0>", self._prefix + prefix) + b"*"

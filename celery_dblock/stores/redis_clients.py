@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import inspect
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import redis
@@ -21,22 +21,21 @@ _CHUNK = 1 << 14
 
 
 def _packed(*words: bytes) -> bytes:
-    packed = b""
-    for word in words:
-        packed += b"$%d\r\n%b\r\n" % (len(word), word)
-    return packed
+    return b"".join(b"$%d\r\n%b\r\n" % (len(word), word) for word in words)
 
 
 class Script:
+    """It takes one key and one argument."""
+
     def __init__(self, source: str) -> None:
         self.source = source
         self.sha = hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
-        self.call = _packed(b"EVALSHA", self.sha.encode(), b"1")
-        self.load_and_call = _packed(b"EVAL", source.encode(), b"1")
+        self.call = b"*5\r\n" + _packed(b"EVALSHA", self.sha.encode(), b"1")
+        self.load_and_call = b"*5\r\n" + _packed(b"EVAL", source.encode(), b"1")
 
 
 class Client(Protocol):
-    def run(self, script: Script, key: bytes, arguments: Sequence[bytes], deadline: float) -> int | bytes: ...
+    def run(self, script: Script, key: bytes, argument: bytes, deadline: float) -> int | bytes: ...
 
     def scan(self, pattern: bytes, cursor: Any, count: int, deadline: float) -> tuple[Values, Any]:
         """Some matching keys with their values, and the next cursor. The first and the last cursor are None."""
@@ -56,12 +55,10 @@ class ServerClient:
         self._socket = connection._sock
         self._timeout = 0.0
 
-    def run(self, script: Script, key: bytes, arguments: Sequence[bytes], deadline: float) -> int | bytes:
-        words = _packed(key, *arguments)
-        self._send(deadline, b"*%d\r\n%b%b" % (4 + len(arguments), script.call, words))
-        if (reply := self._script_reply(deadline)) is None:
-            self._send(deadline, b"*%d\r\n%b%b" % (4 + len(arguments), script.load_and_call, words))
-            reply = self._script_reply(deadline)
+    def run(self, script: Script, key: bytes, argument: bytes, deadline: float) -> int | bytes:
+        words = b"$%d\r\n%b\r\n$%d\r\n%b\r\n" % (len(key), key, len(argument), argument)
+        if (reply := self._ask(script.call + words, deadline)) is None:
+            reply = self._ask(script.load_and_call + words, deadline)
         return reply or b""
 
     def scan(self, pattern: bytes, cursor: Any, count: int, deadline: float) -> tuple[Values, Any]:
@@ -80,12 +77,9 @@ class ServerClient:
         self._connection.disconnect()
 
     def _call(self, deadline: float, *words: bytes) -> Any:
-        self._send(deadline, b"*%d\r\n%b" % (len(words), _packed(*words)))
-        return self._connection.read_response()
-
-    def _send(self, deadline: float, command: bytes) -> None:
         self._give_up_at(deadline)
-        self._socket.sendall(command)
+        self._socket.sendall(b"*%d\r\n%b" % (len(words), _packed(*words)))
+        return self._connection.read_response()
 
     def _give_up_at(self, deadline: float) -> None:
         # Setting the timeout is a system call, and most operations start with the same time left.
@@ -96,8 +90,10 @@ class ServerClient:
             self._timeout = left * 0.99
             self._socket.settimeout(self._timeout)
 
-    def _script_reply(self, deadline: float) -> int | bytes | None:
+    def _ask(self, command: bytes, deadline: float) -> int | bytes | None:
         """A number, a string, or None if the server lacks the script. redis-py's parser costs more than the trip."""
+        self._give_up_at(deadline)
+        self._socket.sendall(command)
         received = b""
         while chunk := self._socket.recv(_CHUNK):
             received += chunk
@@ -121,12 +117,12 @@ class ClusterClient:
     def __init__(self, cluster: Any) -> None:
         self._cluster = cluster
 
-    def run(self, script: Script, key: bytes, arguments: Sequence[bytes], deadline: float) -> int | bytes:
+    def run(self, script: Script, key: bytes, argument: bytes, deadline: float) -> int | bytes:
         def call() -> Any:
             try:
-                return self._cluster.evalsha(script.sha, 1, key, *arguments)
+                return self._cluster.evalsha(script.sha, 1, key, argument)
             except redis.exceptions.NoScriptError:
-                return self._cluster.eval(script.source, 1, key, *arguments)
+                return self._cluster.eval(script.source, 1, key, argument)
 
         return within(deadline, call)  # type: ignore[no-any-return]
 

@@ -104,14 +104,14 @@ class SqlLink(Link):
         [(now, *record)], _ = self._session.execute(self._sql.read, {"key": key}, self.deadline)
         return Reading(NO_RECORD if record[0] is None else Record(*record), now)
 
-    def swap(self, key: bytes, version: int, new: Record, earliest: int, latest: int) -> Reading | None:
+    def swap(self, key: bytes, version: int, new: Record, earliest: int, latest: int) -> int | None:
         if version:
             written = self._write(
                 self._sql.update, key=key, seen=version, earliest=earliest, latest=latest, **new._asdict()
             )
         else:
             written = self._write(self._sql.insert, name=key, **new._asdict())
-        return Reading(new, 0) if written else None
+        return 0 if written else None
 
     def page(self, prefix: bytes, cursor: Any) -> Page:
         # No byte of UTF-8 is 0xff.

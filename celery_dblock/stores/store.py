@@ -9,9 +9,9 @@ from urllib.parse import quote
 from celery_dblock import jitter, signals
 from celery_dblock.errors import ConfigurationError, Contended, StoreUnavailable
 from celery_dblock.settings import Settings
-from celery_dblock.stores.base import GRACE, NO_RECORD, Backend, Link, Reading, Record
+from celery_dblock.stores.base import GRACE, NO_RECORD, Backend, Link, Record
 from celery_dblock.stores.crowds import Crowds
-from celery_dblock.stores.pool import Pool
+from celery_dblock.stores.pool import LostRace, Pool
 from celery_dblock.text import json_encoder, to_bytes
 from celery_dblock.units import MILLISECOND, SECOND
 
@@ -35,10 +35,6 @@ _encode = json_encoder(sort_keys=False)
 _decode = json.JSONDecoder().raw_decode
 
 _CONTENTION = "other writers kept changing the record"
-
-
-class _LostRace(Exception):
-    pass
 
 
 class Store:
@@ -73,7 +69,8 @@ class Store:
             # A guess is good for one try.
             record, guessed = guesses.pop(), True
         else:
-            (record, clock), guessed = self._timed(link.read(key)), False
+            (record, clock), guessed = link.read(key), False
+            self._set_clock(clock)
         while True:
             now = max(clock, record.version + 1)
             verdict, data, expires = rule(self._data(key, record, now), now)
@@ -81,20 +78,20 @@ class Store:
             if data is not None:
                 new = Record(now, max(expires, now), _encode({"format": FORMAT, **data}) if data else "")
                 latest = clock + (CLOCK_ERROR if guessed else GRACE // 2)
-                reading = link.swap(key, record.version, new, clock - _CLOCK_GRAIN, latest)
-                if reading is not None and reading.record is new:
-                    self._timed(reading)
-                    self._remember(key, new)
-                    if key in self._crowds:
-                        self._crowds.won(key)
+                answer = link.swap(key, record.version, new, clock - _CLOCK_GRAIN, latest)
+                if isinstance(answer, int):
+                    self._set_clock(answer)
+                    self._note_write(key, new)
                     return verdict, new
                 if not guessed:
                     self._crowds.lost(key)
-                    raise _LostRace(key)
+                    raise LostRace(key)
+                reading = answer
             elif not guessed:
                 self._crowds.pop(key, None)
                 return verdict, record
-            (record, clock), guessed = self._timed(reading or link.read(key)), False
+            (record, clock), guessed = reading or link.read(key), False
+            self._set_clock(clock)
 
     def clock(self) -> int:
         """An estimate of the store's time, or 0 before its first answer."""
@@ -128,9 +125,9 @@ class Store:
         while True:
             try:
                 # Half the time, so that a connection that has gone silent leaves the other half for a new one.
-                result = self._once(attempt, arguments, deadline, timeout / 2)
+                result = self.pool.use(attempt, arguments, deadline, timeout / 2)
                 break
-            except _LostRace as race:
+            except LostRace as race:
                 # The longer an operation has waited, the sooner it tries again.
                 hurry = max(deadline - time.monotonic(), 0) / timeout
                 cause, pause = _CONTENTION, min(self._crowds.pause(race.args[0]), timeout / 10) * hurry**2
@@ -150,19 +147,6 @@ class Store:
             signals.store_answered.send(None, seconds=time.monotonic() - began)
         return result
 
-    def _once(self, attempt: Callable[..., T], arguments: tuple[Any, ...], deadline: float, patience: float) -> T:
-        link = self.pool.take(deadline, patience)
-        try:
-            result = attempt(link, *arguments)
-        except _LostRace:
-            self.pool.give_back(link)
-            raise
-        except BaseException:
-            self.pool.discard(link)
-            raise
-        self.pool.give_back(link)
-        return result
-
     def _unavailable(self, cause: str) -> StoreUnavailable:
         for secret in self.backend.secrets:
             cause = cause.replace(secret, "***")
@@ -172,13 +156,14 @@ class Store:
         signals.store_failed.send(None, store=self.backend.label, error=error)
         return error
 
-    def _timed(self, reading: Reading) -> Reading:
-        if reading.now and self.backend.clock_runs:
+    def _set_clock(self, now: int) -> None:
+        if now and self.backend.clock_runs:
             # The reply took a while, so an estimate from it is behind the store's clock, never ahead.
-            self._clock_offset = reading.now - time.monotonic_ns() // 1000
-        return reading
+            self._clock_offset = now - time.monotonic_ns() // 1000
 
-    def _remember(self, key: bytes, record: Record) -> None:
+    def _note_write(self, key: bytes, record: Record) -> None:
+        if key in self._crowds:
+            self._crowds.won(key)
         if not record.body:
             self._recent.pop(key, None)
         elif self.backend.swaps_blind:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 from celery import Task, signals
 from celery.app.task import Context
@@ -25,28 +25,16 @@ _RESENT = "_dblock_resent"
 """Set on a request whose body has sent the same attempt again. That message is to run, though it looks like a copy."""
 
 
-class Run(NamedTuple):
-    task: Any
-    holding: Holding | None
-    outer: "Run | None"
-
-
-_running: ContextVar[Run | None] = ContextVar("dblock_running", default=None)
+_running: ContextVar[tuple[tuple[Any, Holding | None], ...]] = ContextVar("dblock_running", default=())
+"""The tasks that run in this thread or greenlet, innermost first, and what each holds."""
 
 
 def holding_of(task: Any) -> Holding | None:
-    """What the task holds in this thread or greenlet."""
-    run = _running.get()
-    while run and run.task is not task:
-        run = run.outer
-    return run and run.holding
+    return next((holding for running, holding in _running.get() if running is task), None)
 
 
 def holds(key: str) -> bool:
-    run = _running.get()
-    while run and not (run.holding and run.holding.key == key):
-        run = run.outer
-    return run is not None
+    return any(holding and holding.key == key for _, holding in _running.get())
 
 
 def note_sending(task: Any, options: Mapping[str, Any]) -> None:
@@ -88,7 +76,7 @@ def _wrap_call(cls: Any) -> None:
             # Celery formats the traceback twice, though nobody sees it.
             raise refusal.with_traceback(None) from None
         outcome: Outcome = "unfinished"
-        token = _running.set(Run(task, holding, _running.get()))
+        token = _running.set(((task, holding), *_running.get()))
         try:
             if holding:
                 holding.keep_alive()
@@ -126,7 +114,7 @@ def _wrap_before_start(cls: Any) -> None:
         except Skipped:
             return setattr(request, _ADMITTED, Skipped)
         setattr(request, _ADMITTED, holding)
-        token = _running.set(Run(task, holding, _running.get()))
+        token = _running.set(((task, holding), *_running.get()))
         try:
             if holding:
                 holding.keep_alive()

@@ -28,6 +28,7 @@ class KeyMaker:
         self._models = _pydantic_models(task.run)
         self._text_keys = task.serializer == "json"
         parameters = self._signature.parameters
+        self._parameters = tuple(parameters)
         is_simple = all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters.values())
         self._defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
         self._positional_counts = range(len(parameters) - len(self._defaults), len(parameters) + 1 if is_simple else 0)
@@ -37,7 +38,7 @@ class KeyMaker:
         self.merges_distinct_calls = lock_key != "*" and not set(parameters) <= set(self._names or ())
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-        if self._names == () or not (self._signature.parameters or self._function):
+        if self._names == () or not (self._parameters or self._function):
             return shorten(self.lock_name)
         arguments = self._bind(args, kwargs)
         if self._function:
@@ -61,8 +62,8 @@ class KeyMaker:
         if not isinstance(names, list | tuple):
             raise ConfigurationError(f'{problem}: give "*", a parameter\'s name, a list of names, or a function')
         for name in names:
-            if not isinstance(name, str) or name not in self._signature.parameters:
-                known = ", ".join(self._signature.parameters) or "none"
+            if not isinstance(name, str) or name not in self._parameters:
+                known = ", ".join(self._parameters) or "none"
                 raise ConfigurationError(f"{problem}: {name!r} is no parameter of the task, which has {known}")
         return tuple(names)
 
@@ -70,7 +71,8 @@ class KeyMaker:
         # Signature.bind is slow, and most calls are simply positional.
         if not kwargs and len(args) in self._positional_counts:
             arguments = self._defaults.copy()
-            arguments.update(zip(self._signature.parameters, args, strict=False))
+            for position, value in enumerate(args):
+                arguments[self._parameters[position]] = value
         else:
             bound = self._signature.bind(*args, **kwargs)
             bound.apply_defaults()
@@ -89,7 +91,7 @@ class KeyMaker:
             inspect.signature(function).bind(*args, **kwargs)
         except TypeError:
             # Such as ``lambda tenant, **rest: tenant``.
-            args, kwargs = (), {**dict(zip(self._signature.parameters, args, strict=False)), **kwargs}
+            args, kwargs = (), {**dict(zip(self._parameters, args, strict=False)), **kwargs}
         except ValueError:
             pass  # A built-in that has no signature.
         return [function(*args, **kwargs)]

@@ -91,5 +91,5 @@ class Proxy(contextlib.AbstractContextManager):
         return True
 
 
-WRITE = rb"INSERT|UPDATE|^\*6\r\n\$7\r\nEVALSHA"
+WRITE = rb"INSERT|UPDATE|EVALSHA\r\n[\s\S]*\r\n\d+ \d+ \d+ \d+ "
 """Matches a swap in SQL and in Redis."""
