@@ -7,7 +7,7 @@ import pytest
 from celery import Task, chain
 from celery.exceptions import Ignore, Reject
 
-from celery_dblock import LeaseLost, LockBusy, SingletonTask, TaskDropped, ThrottledTask, lock
+from celery_dblock import LockBusy, SingletonTask, TaskDropped, ThrottledTask, lock
 from tests.support.racing import as_task
 
 pytestmark = pytest.mark.oldest
@@ -183,14 +183,6 @@ def test_holding_uses_up_no_rate(define, dblock):
     with dblock.hold(task):
         pass
     assert [task.delay().state, task.delay().state] == ["SUCCESS", "REVOKED"]
-
-
-def test_a_lease_that_was_given_back_fails_its_check(app):
-    with lock("key", app=app) as lease:
-        lease.check()
-    assert not lease.lost
-    with pytest.raises(LeaseLost):
-        lease.check()
 
 
 def test_a_running_holder_outlasts_the_moved_clock(define, dblock):

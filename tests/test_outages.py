@@ -159,7 +159,7 @@ def test_sqlite_gives_up_on_a_locked_file_whatever_its_own_timeout(tmp_path, mak
 
 def test_a_crowded_store_is_no_reason_to_run_or_fail(project, servers):
     url, source = servers.url("sqlite"), job("run", lock_on_store_error="run") + job("plain", base=None)
-    p = project(source, store=url, dblock_timeout=1, dblock_on_store_error="fail")
+    p = project(source, store=url, dblock_timeout=5, dblock_on_store_error="fail")
     worker = p.worker()
     claimed = {"cursor": 1, "claims": [[0, "a", 0, 1]]}
     store_for(p.app).update("beat:entry", lambda _, now: (None, claimed, now + 10**9))

@@ -221,6 +221,21 @@ class TestCopies:
         key.release(key.admit(key.call(task_id="a", resumed=True)), "handed on")
         assert isinstance(key.admit(key.call(**retry)), Grant)
 
+    def test_a_copy_that_keeps_coming_back_does_not_outwait_its_ending(self):
+        key = Key(Limits(interval=10 * SECOND))
+        key.release(key.admit(key.call(task_id="a")))
+        for _ in range(200):
+            key.now += 8 * SECOND
+            assert key.admit(key.call(task_id="a", resumed=True)).action == "discard"
+
+    def test_an_earlier_slot_with_the_same_id_lets_no_copy_of_a_later_one_run(self):
+        key = Key(Limits())
+        later = key.admit(key.call(task_id="a", attempt="0.0.2"))
+        key.admit(key.call(task_id="a", attempt="0.0.2"))
+        key.release(later)
+        key.release(key.admit(key.call(task_id="a", attempt="0.0.1")))
+        assert key.admit(key.call(task_id="a", attempt="0.0.2", resumed=True)).action == "discard"
+
     def test_an_id_that_is_used_again_runs_again(self):
         key = Key(Limits())
         key.release(key.admit(key.call(task_id="a")))

@@ -39,16 +39,16 @@ class Lease:
         return self._holding is not None and not self._holding.stands()
 
     def check(self) -> None:
-        """Raise `LeaseLost` if the lease is lost, or its run is over."""
-        if self._holding is not None and (self._holding.released or self.lost):
+        """Raise `LeaseLost` if the lease is lost."""
+        if self._holding is not None and self.lost:
             raise LeaseLost(f"The lease on {self._holding.key} is lost: another run may hold the lock")
 
 
 class Holding:
     """Renews a lease at a third of its length."""
 
-    released = False
     _alive = False
+    _released = False
     _ousted = False
 
     def __init__(
@@ -74,16 +74,16 @@ class Holding:
             self._announce(signals.lock_acquired)
 
     def stands(self) -> bool:
-        if self._ousted or self.released or not self._lapsed():
+        if self._ousted or self._released or not self._lapsed():
             return not self._ousted
         self.renew()
         return not (self._ousted or self._lapsed())
 
     def release(self, outcome: holders.Outcome) -> None:
         """Give the lock back. If the store does not answer, go on trying in the background."""
-        if self.released:
+        if self._released:
             return
-        self.released = True
+        self._released = True
         heartbeat.cancel(self._beat)
         if self._recorded:
             try:
@@ -106,7 +106,7 @@ class Holding:
         try:
             renewed = self.renew()
         finally:
-            if not (self.released or self._ousted):
+            if not (self._released or self._ousted):
                 due = self._confirmed + third if renewed else time.monotonic() + jitter.around(min(third / 4, 1))
                 heartbeat.set(self._beat, due)
 
@@ -121,14 +121,14 @@ class Holding:
             stands, self._record = self._store.update(PREFIX + self.key, LockState.rule(self._extend), timeout=timeout)
             if stands:
                 self._confirmed = max(self._confirmed, asked)
-            elif not self.released:
+            elif not self._released:
                 self._lose()
             return stands
         return False
 
     def _extend(self, state: LockState, now: int) -> bool:
         # Asked on each try, so that a renewal that loses the race with the release cannot bring the lease back.
-        return not self.released and holders.renew(state, now, self.holder, self._ttl)
+        return not self._released and holders.renew(state, now, self.holder, self._ttl)
 
     def _lose(self) -> None:
         if not self._ousted:

@@ -54,6 +54,9 @@ def _check_copies(state: LockState, now: int, call: Call) -> Refusal | None:
         for ending in state.endings:
             if ending.task_id == call.task_id and ending.attempt == call.attempt:
                 marks.withdraw(state, now, call.name)
+                # The copy may have to come back, while it waits to learn whether the result was stored.
+                kept = ending._replace(expires=max(ending.expires, now + call.limits.max_delay))
+                state.endings = [kept if other is ending else other for other in state.endings]
                 age = ending.result_at and now - ending.result_at
                 return Refusal("discard", "finished", ending.task_id, 0, result_age=age)
     return None
@@ -61,14 +64,15 @@ def _check_copies(state: LockState, now: int, call: Call) -> Refusal | None:
 
 def _forget_later_attempts(state: LockState, call: Call) -> None:
     """An attempt that runs again makes its retries again, and those are no copies."""
-
-    def order(attempt: str) -> tuple[int, ...]:
-        retries, nesting, *slot = map(int, attempt.split("."))
-        return *slot, nesting, retries
-
     for ending in state.endings:
-        if ending.task_id == call.task_id and order(ending.attempt) > order(call.attempt):
+        if ending.task_id == call.task_id and _comes_after(ending.attempt, call.attempt):
             state.endings = [other for other in state.endings if other is not ending]
+
+
+def _comes_after(attempt: str, other: str) -> bool:
+    retries, nesting, *slot = map(int, attempt.split("."))
+    other_retries, other_nesting, *other_slot = map(int, other.split("."))
+    return slot == other_slot and (nesting, retries) > (other_nesting, other_retries)
 
 
 def _obstacle(state: LockState, now: int, call: Call) -> Obstacle | None:

@@ -15,10 +15,13 @@ from celery_dblock.stores.connect import store_for
 from celery_dblock.stores.store import Store
 from celery_dblock.tasks import messages, outages, results, slot_check
 from celery_dblock.tasks.options import Options
-from celery_dblock.units import SECOND, to_moment
+from celery_dblock.units import HOUR, SECOND, to_moment
 
 _RESULT_LAG = 5 * SECOND
 """How long after its release a finished attempt may take to store its result."""
+
+_LONGEST_DOUBT = HOUR
+"""A result that cannot be read for this long is taken to be there."""
 
 
 class Skipped(Exception):
@@ -35,8 +38,6 @@ def admit(task: Any, options: Options, request: Context | None, key: str) -> Hol
     store = store_for(task.app)
     if request is not None:
         _describe(call, task, request)
-        if task.track_started:
-            results.restore(task, request)
         if request.headers:
             _read_headers(call, task, options, request)
     try:
@@ -90,6 +91,8 @@ def _admit_in_place(
 
 
 def _admit_message(task: Any, options: Options, request: Context, store: Store, key: str, call: Call) -> Holding:
+    if call.resumed:
+        results.restore(task, request)
     while True:
         try:
             outcome = acquiring.try_briefly(store, key, call, task)
@@ -114,8 +117,10 @@ def _admit_message(task: Any, options: Options, request: Context, store: Store, 
 
 def _discard_unless_needed(task: Any, request: Context, key: str, call: Call, refusal: Refusal) -> None:
     """A copy's original may have been killed between its release and its result, and somebody waits for that."""
+    if not call.resumed:
+        results.restore(task, request)
     missing = results.is_missing(task, request) if refusal.result_age else False
-    if missing is False:
+    if missing is False or (missing is None and refusal.result_age > _LONGEST_DOUBT):
         messages.announce_drop(task, call.task_id, key, refusal.reason, None, 0)
         raise Ignore
     call.resumed, call.rerun = True, bool(missing) and refusal.result_age > _RESULT_LAG

@@ -30,12 +30,16 @@ _IDENTITY = ("task_id", "link", "link_error", "chain", "chord", "group_id")
 
 def publish(task: Any, send: Send, args: Sequence[Any], kwargs: Mapping[str, Any], given: dict[str, Any]) -> Any:
     """Call `send` with the message's options, unless an earlier call stands in for this one."""
-    # The attempt before is about to go on record as finished, and then no copy of it can make up for a lost retry.
-    if given.get("retries") and not given["producer"]:
-        with confirming_producer(task.app) as producer:
-            return publish(task, send, args, kwargs, given | {"producer": producer})
     if given["task_id"]:
         guard.note_sending(task, given)
+    if not given.get("retries") or given["producer"]:
+        return _publish(task, send, args, kwargs, given)
+    # The attempt before is about to go on record as finished, and then no copy of it can make up for a lost retry.
+    with confirming_producer(task.app) as producer:
+        return _publish(task, send, args, kwargs, given | {"producer": producer})
+
+
+def _publish(task: Any, send: Send, args: Sequence[Any], kwargs: Mapping[str, Any], given: dict[str, Any]) -> Any:
     options: Options = task._options
     headers = given.get("headers") or {}
     if given.get("serializer"):
