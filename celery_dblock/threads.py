@@ -15,7 +15,6 @@ from celery_dblock.logs import logger
 T = TypeVar("T")
 Job = Callable[[], object]
 
-_MOST_RUNNERS = 16
 _STUCK_AFTER = 0.05
 _LONGEST_HOLD = 0.5
 
@@ -56,7 +55,8 @@ class Timer:
     runner_ids: ClassVar[set[int]] = set()
     """The threads that run the jobs of any timer."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_runners: int) -> None:
+        self._most_runners = most_runners
         self._reset()
         os.register_at_fork(before=self._hold_still, after_in_parent=self._go_on, after_in_child=self._reset)
 
@@ -116,7 +116,7 @@ class Timer:
                     self._wake_at = min(self._wake_at, due)
                 elif self._jobs.pop(job, None) is not None:
                     self._ready.put(job)
-        if (stuck and self._runners < _MOST_RUNNERS) or not self._runners:
+        if (stuck and self._runners < self._most_runners) or not self._runners:
             self._runners += 1
             self._start(self._run)
 
@@ -145,11 +145,15 @@ class Timer:
 
 os.register_at_fork(after_in_child=Timer.runner_ids.clear)
 
-heartbeat = Timer()
+heartbeat = Timer(most_runners=16)
 """Renews leases, and does nothing else that could hold a renewal up."""
 
-chores = Timer()
-"""Repeats failed releases, frees the locks of dead children, and prunes."""
+chores = Timer(most_runners=2)
+"""Repeats failed releases, frees the locks of dead children, and prunes.
 
-watchdog = Timer()
+In an outage these pile up, and each keeps connecting, which can take 70 ms of CPU a time. With more threads, a host
+gets too busy to connect within the deadline, and stays so when the store is back.
+"""
+
+watchdog = Timer(most_runners=1)
 """Cuts connections that have gone silent. It is apart from the others, whose jobs it has to rescue."""

@@ -10,12 +10,13 @@ import sqlalchemy as sa
 
 from celery_dblock import LeaseLost, LockBusy, StoreUnavailable, lock
 from celery_dblock.beat.headers import ENTRY, SLOT, TOKEN
-from celery_dblock.locks import holders
+from celery_dblock.locks import acquiring, holders
+from celery_dblock.locks.calls import Call, Limits
 from celery_dblock.locks.lease import change_later
 from celery_dblock.locks.status import locks_in_force
 from celery_dblock.stores.connect import store_for
 from celery_dblock.threads import heartbeat
-from tests.support.processes import wait_for
+from tests.support.processes import free_port, wait_for
 from tests.support.project import job
 from tests.support.proxy import WRITE
 from tests.support.servers import KINDS
@@ -130,7 +131,7 @@ def test_one_stuck_renewal_costs_no_other_lease(linked):
         assert not quick.lost
 
 
-def test_failed_releases_that_pile_up_cost_no_lease(servers, make_app):
+def test_failed_releases_that_pile_up_cost_no_lease_and_few_connections(servers, make_app):
     url = servers.url("postgresql")
     app, patient = make_app(url), store_for(make_app(url, dblock_timeout=60))
     with lock("stuck", app=app, interval=600):
@@ -143,8 +144,28 @@ def test_failed_releases_that_pile_up_cost_no_lease(servers, make_app):
             while time.monotonic() < until:
                 assert held(app) == ["quick"]
                 time.sleep(0.1)
+        waiting = "datname = current_database() AND wait_event_type = 'Lock'"
+        assert connection.scalar(sa.text(f"SELECT count(*) FROM pg_stat_activity WHERE {waiting}")) <= 2
     for wait in waits:
         wait()
+
+
+def test_a_call_that_never_got_a_connection_leaves_nothing_to_tidy(make_app, monkeypatch):
+    app, tidied = make_app(f"redis://127.0.0.1:{free_port()}", dblock_timeout=0.1), []
+    monkeypatch.setattr(acquiring, "change_later", lambda *arguments: tidied.append(arguments))
+    with pytest.raises(StoreUnavailable):
+        acquiring.try_once(store_for(app), "key", Call(Limits(), "drop", "owner"), None)
+    assert tidied == []
+
+
+def test_an_acquire_that_was_written_but_given_up_is_released_in_the_background(linked):
+    link, app, direct = linked("postgresql", dblock_timeout=5)
+    link.lose_reply_to, link.mode = WRITE, "refuse"
+    with pytest.raises(StoreUnavailable), lock("key", app=app, ttl=3600):
+        pass
+    assert held(direct) == ["key"]
+    link.mend()
+    wait_for(lambda: not held(direct))
 
 
 def test_sqlite_gives_up_on_a_locked_file_whatever_its_own_timeout(tmp_path, make_app):

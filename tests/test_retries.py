@@ -70,6 +70,32 @@ def test_every_retry_runs_and_the_key_ends_free(p, name):
     assert p.most_at_once(id=exhausted.id) == 1
 
 
+def test_a_retry_does_not_start_before_the_attempt_that_made_it_has_stored_its_state(project):
+    # Celery reads the state before it writes RETRY, and this stalls between the two.
+    stalling = """
+from celery.backends.redis import RedisBackend
+write = RedisBackend.set
+def slow_write(self, key, value, **more):
+    if "RETRY" in str(value):
+        time.sleep(2)
+    write(self, key, value, **more)
+RedisBackend.set = slow_write
+"""
+    p = project(job() + stalling)
+    worker = p.worker()
+    result = p.job.delay(fail=1)
+    worker.wait_for_log(f"[{result.id}] succeeded")
+    worker.wait_for_log(f"[{result.id}] retry")
+    assert p.app.backend.get_task_meta(result.id, cache=False)["status"] == "SUCCESS"
+
+
+def test_a_retry_runs_although_on_retry_raises(project):
+    p = project(job() + "type(app.tasks['job']).on_retry = lambda *_: 1 / 0")
+    p.worker()
+    p.job.delay(fail=1)
+    assert [note["retries"] for note in p.wait("end", 2)] == [0, 1]
+
+
 def test_a_retry_that_meets_another_holder_waits(p):
     result = p.slow_retry.delay("contended")
     wait_for(lambda: result.state == "RETRY")

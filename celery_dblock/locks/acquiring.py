@@ -7,7 +7,7 @@ import time
 from celery_dblock import jitter
 from celery_dblock.errors import LockBusy, StoreUnavailable
 from celery_dblock.locks import holders, marks, rules, turns
-from celery_dblock.locks.calls import Call, Refusal
+from celery_dblock.locks.calls import Call, Grant, Refusal
 from celery_dblock.locks.lease import Holding, change_later
 from celery_dblock.locks.state import PREFIX, LockState, change_lock
 from celery_dblock.logs import explain
@@ -28,11 +28,10 @@ def try_once(store: Store, key: str, call: Call, sender: object) -> Holding | Re
     while True:
         asked = time.monotonic()
         try:
-            verdict, record = store.update(PREFIX + key, LockState.rule(rules.admit, call, HOST, os.getpid()))
+            verdict, record = store.update(PREFIX + key, LockState.rule(_judge, call))
         except BaseException:
             # The write may have gone through, with only its reply lost.
-            change_later(store, key, holders.release, call.owner, "unfinished")
-            call.owner = new_owner()
+            _disown(store, key, call)
             raise
         if isinstance(verdict, Refusal):
             call.noted = True
@@ -43,8 +42,19 @@ def try_once(store: Store, key: str, call: Call, sender: object) -> Holding | Re
         # After a long pause in this process, the lock may be someone else's before the body has even begun.
         if holding.stands():
             return holding
+        _disown(store, key, call)
+
+
+def _judge(state: LockState, now: int, call: Call) -> Grant | Refusal:
+    call.reached_store = True
+    return rules.admit(state, now, call, HOST, os.getpid())
+
+
+def _disown(store: Store, key: str, call: Call) -> None:
+    # In a lasting outage most calls never get a connection, and so leave nothing to tidy.
+    if call.reached_store:
         change_later(store, key, holders.release, call.owner, "unfinished")
-        call.owner = new_owner()
+        call.owner, call.reached_store = new_owner(), False
 
 
 def try_briefly(store: Store, key: str, call: Call, sender: object) -> Holding | Refusal:

@@ -61,6 +61,8 @@ class Call:
     """How much longer it may wait in place."""
     outages: int = 0
     """How many times in a row it has found the store unavailable."""
+    reached_store: bool = False
+    """It has been judged under its present owner, so a record may have that as a holder."""
     counts: bool = True
     """Its start counts for the interval and the rate."""
 

@@ -148,12 +148,13 @@ def change_later(store: Store, key: str, change: Callable[..., object], *argumen
     give_up = time.monotonic() + _KEEP_TRYING
 
     def job() -> None:
+        if time.monotonic() > give_up:
+            return
         try:
             change_lock(store, key, change, *arguments)
             done.put(None)
         except StoreUnavailable:
-            if time.monotonic() < give_up:
-                chores.set(job, time.monotonic() + jitter.around(0.5))
+            chores.set(job, time.monotonic() + jitter.around(0.5))
 
     def wait() -> None:
         with contextlib.suppress(queue.Empty):

@@ -6,24 +6,18 @@ from typing import Any
 
 from celery import Task, signals
 from celery.app.task import Context
-from celery.exceptions import Ignore, Reject, Retry
+from celery.exceptions import Ignore, Retry
 
 from celery_dblock.locks.holders import Outcome
 from celery_dblock.locks.lease import Holding
-from celery_dblock.tasks import messages, results
+from celery_dblock.tasks import endings, messages, results
 from celery_dblock.tasks.admission import Skipped, admit
-
-_ATTEMPT = ("retries", "replaced_task_nesting")
 
 _ADMITTED = "_dblock_admitted"
 """Set on a request by ``before_start``: its holding, None to run without one, or `Skipped`."""
 
 _ENTERED = "_dblock_entered"
 """Set on a request by the call that runs it. A task that calls itself keeps its request, but that is a direct call."""
-
-_RESENT = "_dblock_resent"
-"""Set on a request whose body has sent the same attempt again. That message is to run, though it looks like a copy."""
-
 
 _running: ContextVar[tuple[tuple[Any, Holding | None], ...]] = ContextVar("dblock_running", default=())
 """The tasks that run in this thread or greenlet, innermost first, and what each holds."""
@@ -37,17 +31,10 @@ def holds(key: str) -> bool:
     return any(holding and holding.key == key for _, holding in _running.get())
 
 
-def note_sending(task: Any, options: Mapping[str, Any]) -> None:
-    """Hear of a call that is sent with a chosen id."""
-    request = task.request
-    same_attempt = all((options.get(name) or 0) == (request.get(name) or 0) for name in _ATTEMPT)
-    if options["task_id"] == request.id and same_attempt and holding_of(task):
-        setattr(request, _RESENT, True)
-
-
 def protect(cls: Any) -> None:
     if not _is_ours(vars(cls).get("__call__")):
         _wrap_call(cls)
+    signals.task_retry.connect(endings.on_retry_stored)
     if cls.track_started:
         signals.task_prerun.connect(_remember_result)
     # The user's own hook runs with the lock, and not at all for a call that is refused.
@@ -85,7 +72,10 @@ def _wrap_call(cls: Any) -> None:
             outcome = "result"
             return result
         except Exception as error:
-            outcome = _outcome_of(error, task.request)
+            outcome = endings.outcome_of(error, task.request)
+            if holding and request and isinstance(error, Retry) and not request.is_eager:
+                endings.release_once_stored(request, holding)
+                holding = None
             raise
         finally:
             _running.reset(token)
@@ -94,12 +84,6 @@ def _wrap_call(cls: Any) -> None:
 
     _install(cls, "__call__", __call__)
     cls._outermost = cls
-
-
-def _outcome_of(error: Exception, request: Context) -> Outcome:
-    if (isinstance(error, Reject) and error.requeue) or (isinstance(error, Ignore) and request.get(_RESENT)):
-        return "unfinished"
-    return "handed on" if isinstance(error, Ignore | Retry) else "result"
 
 
 def _wrap_before_start(cls: Any) -> None:

@@ -18,7 +18,7 @@ from celery_dblock.locks.lease import change_later
 from celery_dblock.locks.state import Burst, change_lock
 from celery_dblock.stores.connect import store_for
 from celery_dblock.stores.store import Store
-from celery_dblock.tasks import guard, messages, results
+from celery_dblock.tasks import endings, guard, messages, results
 from celery_dblock.tasks.options import Options
 from celery_dblock.units import SECOND
 
@@ -30,8 +30,8 @@ _IDENTITY = ("task_id", "link", "link_error", "chain", "chord", "group_id")
 
 def publish(task: Any, send: Send, args: Sequence[Any], kwargs: Mapping[str, Any], given: dict[str, Any]) -> Any:
     """Call `send` with the message's options, unless an earlier call stands in for this one."""
-    if given["task_id"]:
-        guard.note_sending(task, given)
+    if given["task_id"] and guard.holding_of(task):
+        endings.note_sending(task.request, given)
     if not given.get("retries") or given["producer"]:
         return _publish(task, send, args, kwargs, given)
     # The attempt before is about to go on record as finished, and then no copy of it can make up for a lost retry.
