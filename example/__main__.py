@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import tempfile
+import threading
 
 from kombu.exceptions import OperationalError
 from rich.console import Console
@@ -21,14 +22,16 @@ def main():
     parser.add_argument("--broker", metavar="URL", help="the broker (default: an SQLite file)")
     arguments = parser.parse_args()
     console = Console(highlight=False, markup=False)
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
+    # A handler that raised might do so inside a finalizer, where Python ignores it.
+    interrupted = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: interrupted.set())
 
     with tempfile.TemporaryDirectory(prefix="dblock-demo-") as folder, Cluster(folder) as cluster:
         os.environ["EXAMPLE_BACKEND"] = arguments.backend or f"sqlite:///{folder}/locks.sqlite"
         os.environ["EXAMPLE_BROKER"] = arguments.broker or f"sqla+sqlite:///{folder}/broker.sqlite"
         os.environ["EXAMPLE_NAME"] = os.path.basename(folder)
-        story = Story(cluster, console)
+        story = Story(cluster, console, interrupted)
         story.start()
         story.play()
         notes = journal.read(folder)

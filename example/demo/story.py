@@ -11,10 +11,11 @@ _PATIENCE = 60
 
 
 class Story:
-    def __init__(self, cluster, console):
+    def __init__(self, cluster, console, interrupted):
         from example import tasks
 
         self.tasks, self.cluster, self.console = tasks, cluster, console
+        self.interrupted = interrupted
         self.triggers = 0
 
     def notes(self, event, task):
@@ -24,6 +25,8 @@ class Story:
         """Wait, and meanwhile trigger rebuild_index ten times a second."""
         deadline = time.monotonic() + _PATIENCE
         while not (found := condition()):
+            if self.interrupted.is_set():
+                raise KeyboardInterrupt
             if time.monotonic() > deadline:
                 raise RuntimeError(f"nothing happened for {_PATIENCE} s")
             if storm:
