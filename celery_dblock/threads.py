@@ -1,5 +1,6 @@
 """Background work that goes on while a task hogs the CPU, under gevent too."""
 
+import contextlib
 import importlib
 import math
 import os
@@ -28,7 +29,7 @@ def native(module: str, name: str) -> Any:
 
 def within(deadline: float, work: Callable[[], T]) -> T:
     """Do work that cannot be told a deadline, such as connecting, and walk away from it when time is up."""
-    outcomes: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    outcomes: queue.Queue[Any] = queue.Queue()
 
     def run() -> None:
         try:
@@ -44,6 +45,22 @@ def within(deadline: float, work: Callable[[], T]) -> T:
     if error is not None:
         raise error
     return result  # type: ignore[no-any-return]
+
+
+class Bell:
+    """Wakes a real thread. In Python 3.10 and 3.11, a short wait on a ``SimpleQueue`` can last for ever."""
+
+    def __init__(self) -> None:
+        self._silence = native("_thread", "allocate_lock")()
+        self._silence.acquire()
+
+    def ring(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._silence.release()
+
+    def wait(self, seconds: float) -> bool:
+        """Whether it has rung since the last wait."""
+        return bool(self._silence.acquire(timeout=max(0, seconds)))
 
 
 class Timer:
@@ -64,7 +81,7 @@ class Timer:
         self._jobs: dict[Job, float] = {}
         self._wake_at = math.inf
         self._mutex = native("_thread", "allocate_lock")()
-        self._alarm = native("queue", "SimpleQueue")()
+        self._alarm = Bell()
         self._ready = native("queue", "SimpleQueue")()
         self._started = False
         self._runners = 0
@@ -89,7 +106,7 @@ class Timer:
                 if not self._started:
                     self._started = True
                     self._start(self._dispatch)
-            self._alarm.put(None)
+            self._alarm.ring()
 
     def cancel(self, job: Job) -> None:
         self._jobs.pop(job, None)
@@ -100,9 +117,7 @@ class Timer:
     def _dispatch(self) -> None:
         while True:
             pause = min(self._wake_at - time.monotonic(), 3600 if self._ready.empty() else _STUCK_AFTER)
-            try:
-                self._alarm.get(timeout=max(0, pause))
-            except queue.Empty:
+            if not self._alarm.wait(pause):
                 self._hand_out()
 
     def _hand_out(self) -> None:

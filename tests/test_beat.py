@@ -119,9 +119,15 @@ def test_a_slot_past_the_deadline_is_skipped_with_a_log_line(project):
     scheduler = Scheduler(p.app)
     scheduler.tick()
     [beat] = p.beats(1)
-    wait_for(
-        lambda: beat.signal(signal.SIGSTOP) or time.sleep(2.5) or beat.signal(signal.SIGCONT) or "too late" in beat.log
-    )
+
+    def pause_and_look():
+        beat.signal(signal.SIGSTOP)
+        time.sleep(2.5)
+        beat.signal(signal.SIGCONT)
+        time.sleep(0.7)
+        return "too late" in beat.log
+
+    wait_for(pause_and_look)
     scheduler.close()
     assert "WARNING" in next(line for line in beat.log.splitlines() if "too late" in line)
 

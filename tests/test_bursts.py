@@ -2,6 +2,7 @@
 
 import time
 
+import celery
 import pytest
 from celery.exceptions import TaskRevokedError
 from kombu.exceptions import OperationalError
@@ -99,7 +100,8 @@ def test_a_call_with_an_id_or_links_is_never_merged(p):
 @pytest.mark.parametrize("how", ["revoked", "expired"])
 def test_a_unique_call_that_will_never_run_makes_way(p, how):
     if how == "revoked":
-        first = p.unique.apply_async([how], countdown=600)
+        # Earlier workers say nothing of a revoked call until its ETA.
+        first = p.unique.apply_async([how], countdown=600 if celery.VERSION >= (5, 7) else 15)
         first.revoke()
     else:
         first = p.unique.apply_async([how], countdown=1, expires=0.5)

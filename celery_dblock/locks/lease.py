@@ -1,7 +1,6 @@
 """A holder's side of a lock: it keeps the lease alive, knows when it is lost, and gives it back."""
 
 import contextlib
-import queue
 import time
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +12,7 @@ from celery_dblock.locks.calls import Grant
 from celery_dblock.locks.state import LINGER, PREFIX, LockState, change_lock
 from celery_dblock.stores.base import Record
 from celery_dblock.stores.store import CLOCK_ERROR, Store
-from celery_dblock.threads import chores, heartbeat, native
+from celery_dblock.threads import Bell, chores, heartbeat
 from celery_dblock.units import SECOND
 
 _KEEP_TRYING = 300.0
@@ -139,12 +138,12 @@ class Holding:
         signal.send(self._sender, key=self.key, task_id=self.holder.task_id, token=self.holder.token, **more)
 
 
-def change_later(store: Store, key: str, change: Callable[..., object], *arguments: Any) -> Callable[[], None]:
+def change_later(store: Store, key: str, change: Callable[..., object], *arguments: Any) -> Callable[[], bool]:
     """Tidy a lock in the background, for a few minutes if need be. After that, expiry does it.
 
     Returns a function that waits a moment for it to be done.
     """
-    done = native("queue", "SimpleQueue")()
+    done = Bell()
     give_up = time.monotonic() + _KEEP_TRYING
 
     def job() -> None:
@@ -152,13 +151,9 @@ def change_later(store: Store, key: str, change: Callable[..., object], *argumen
             return
         try:
             change_lock(store, key, change, *arguments)
-            done.put(None)
+            done.ring()
         except StoreUnavailable:
             chores.set(job, time.monotonic() + jitter.around(0.5))
 
-    def wait() -> None:
-        with contextlib.suppress(queue.Empty):
-            done.get(timeout=_A_MOMENT)
-
     chores.set(job, time.monotonic())
-    return wait
+    return lambda: done.wait(_A_MOMENT)

@@ -49,6 +49,7 @@ class Pool:
         else:
             idle, permits = self._shared, self._permits
             try:
+                # It can oversleep (see `Bell`), but here only until the next link comes back.
                 permits.get(timeout=max(0, deadline - time.monotonic()))
             except queue.Empty:
                 raise TimeoutError("every connection was busy") from None

@@ -63,7 +63,7 @@ def _free_when_gone(request: Any) -> None:
         return
     give_up = time.monotonic() + _LONGEST_DYING
 
-    def free() -> Callable[[], None] | None:
+    def free() -> Callable[[], bool] | None:
         if _is_gone(pid):
             return change_later(store_for(task.app), key, holders.bury, str(request.id), HOST, pid)
         if time.monotonic() < give_up:

@@ -39,8 +39,5 @@ class Cluster(contextlib.AbstractContextManager):
         process.wait()
 
     def __exit__(self, *_):
-        # A second Ctrl-C must not cut the clean-up short.
-        before = signal.signal(signal.SIGINT, signal.SIG_IGN)
         for name in list(self.processes):
             self.kill(name)
-        signal.signal(signal.SIGINT, before)
