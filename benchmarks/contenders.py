@@ -46,7 +46,10 @@ class Contender(contextlib.AbstractContextManager):
         self.calls = 0
 
     def __enter__(self):
-        self.start_worker()
+        with contextlib.ExitStack() as stack:
+            stack.push(self)
+            self.start_worker()
+            stack.pop_all()
         return self
 
     def __exit__(self, *_):
