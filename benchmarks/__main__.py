@@ -1,7 +1,5 @@
 import argparse
 import importlib
-import subprocess
-import sys
 
 from tests.support.servers import Servers
 
@@ -12,10 +10,6 @@ parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join
 names = parser.parse_args().names or NAMES
 if unknown := set(names) - set(NAMES):
     parser.error(f"there is no benchmark {unknown.pop()}")
-if len(names) == 1:
+for name in names:
     with Servers() as servers:
-        importlib.import_module(f"benchmarks.{names[0]}").main(servers)
-else:
-    # A process each, since celery-once keeps its first server for good.
-    for name in names:
-        subprocess.run([sys.executable, "-m", "benchmarks", name], check=True)
+        importlib.import_module(f"benchmarks.{name}").main(servers)
