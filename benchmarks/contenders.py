@@ -18,15 +18,17 @@ def task(number, hold=False):
 _OURS = "from celery_dblock import SingletonTask\noptions = dict(base=SingletonTask{})"
 # Merely being installed gives every task the check of beat's slots, which the others should not pay for.
 _WITHOUT_US = "from celery_dblock import worker\nsignals.worker_init.disconnect(worker._on_worker_init)\n"
+# Each peer keeps its first connection for good, which would leave a sender on an earlier contender's database.
 _SET_UPS = {
     "unlocked": "options = {}",
     "celery-once": (
         "from celery_once import QueueOnce\n"
+        "import celery_once.backends.redis as backend; backend.redis = None\n"
         "app.conf.ONCE = {'backend': 'celery_once.backends.Redis', 'settings': {'url': app.conf.broker_url}}\n"
         "options = dict(base=QueueOnce, once={'graceful': True})"
     ),
     "celery-singleton": (
-        "from celery_singleton import Singleton\n"
+        "from celery_singleton import Singleton, backends; backends._backend = None\n"
         "app.conf.singleton_backend_url = app.conf.broker_url\n"
         "options = dict(base=Singleton)"
     ),
@@ -70,6 +72,6 @@ class Contender(contextlib.AbstractContextManager):
             self.task.delay(number)
         self.calls += count
         while self.done < target:
-            assert time.perf_counter() - began < 600, self.project.report()
+            assert time.perf_counter() - began < 60 + count / 20, self.project.report()
             time.sleep(0.005)
         return count / (time.perf_counter() - began)
