@@ -6,7 +6,7 @@ from typing import Any
 
 from celery import Task, signals
 from celery.app.task import Context
-from celery.exceptions import Retry
+from celery.exceptions import Ignore, Retry
 
 from celery_dblock.locks.holders import Outcome
 from celery_dblock.locks.lease import Holding
@@ -59,6 +59,9 @@ def _wrap_call(cls: Any) -> None:
             holding = _acquire(task, request, args, kwargs)
         except Skipped:
             return None
+        except Ignore as refusal:
+            # Celery copies and formats each frame twice, though nobody sees them. That is most of a refusal's cost.
+            raise refusal.with_traceback(None) from None
         outcome: Outcome = "unfinished"
         token = _running.set(((task, holding), *_running.get()))
         try:
