@@ -21,6 +21,16 @@ _WITHOUT_US = "from celery_dblock import worker\nsignals.worker_init.disconnect(
 # Each peer keeps its first connection for good, which would leave a sender on an earlier contender's database.
 _SET_UPS = {
     "unlocked": "options = {}",
+    # The least that a refusal in a worker can cost.
+    "unlocked, raises Ignore": (
+        "from celery import Task, exceptions\n"
+        "class Refusing(Task):\n"
+        "    def __call__(self, number, hold=False):\n"
+        "        if hold and (journal.folder / 'held').exists(): raise exceptions.Ignore\n"
+        "        if hold: (journal.folder / 'held').touch()\n"
+        "        return self.run(number, hold)\n"
+        "options = dict(base=Refusing)"
+    ),
     "celery-once": (
         "from celery_once import QueueOnce\n"
         "import celery_once.backends.redis as backend; backend.redis = None\n"

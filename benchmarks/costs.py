@@ -20,6 +20,7 @@ from tests.support.racing import app_on, race
 from tests.support.servers import REAL_STORES, SQL_SERVERS
 
 LOCKS = ["celery-once", "celery-singleton", "dblock", "dblock, lock_unique"]
+REFUSED_CALLS = 250
 HOT_SECONDS = 60
 LONGEST_WAIT = 75
 
@@ -29,15 +30,25 @@ def hold(contender, number):
     return contender.project.wait("start", number=number)[0]["pid"]
 
 
-def refusal(servers, name):
-    with Contender(servers, name) as contender:
-        hold(contender, "held")
+def refusals(servers):
+    def milliseconds_each(contender):
         began = time.perf_counter()
-        for _ in range(2000):
+        for _ in range(REFUSED_CALLS):
             contender.task.delay("held", True)
         # The one free child reaches this call only after all the refusals.
         contender.run(1)
-        return name, f"{(time.perf_counter() - began) / 2:.2f} ms"
+        return (time.perf_counter() - began) * 1000 / REFUSED_CALLS
+
+    with contextlib.ExitStack() as stack:
+        contenders = [stack.enter_context(Contender(servers, name)) for name in [*LOCKS, "unlocked, raises Ignore"]]
+        times = {contender.name: [] for contender in contenders}
+        for contender in contenders:
+            hold(contender, "held")
+        for _ in range(20):
+            for contender in random.sample(contenders, len(contenders)):
+                times[contender.name].append(milliseconds_each(contender))
+        assert all(len(contender.project.notes("start")) == 1 for contender in contenders), "a call was not refused"
+        return [(name, f"{statistics.median(rounds):.2f} ms") for name, rounds in times.items()]
 
 
 def round_trips(servers, kind):
@@ -121,7 +132,7 @@ def import_time():
 
 def main(servers):
     table("Start of an unrelated celery command", ["Added"], [[f"{import_time() * 1000:.1f} ms"]])
-    table("A refused call, from publish to end", ["Lock", "Time"], (refusal(servers, name) for name in LOCKS))
+    table("A refused call, from publish to end", ["Lock", "Time"], refusals(servers))
     table(
         "Round trips", ["Store", "A run", "A refusal"], (round_trips(servers, kind) for kind in ["redis", *SQL_SERVERS])
     )
