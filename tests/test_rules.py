@@ -330,3 +330,13 @@ def test_a_line_of_calls_that_never_come_back_does_not_keep_later_ones_waiting(p
         key.admit(key.call("defer"))
     key.now += pause
     assert drain(key, 6, lambda: 1)[0] < 8 * SECOND
+
+
+@pytest.mark.parametrize(("concurrency", "renewed"), [(1, False), (2, True)])
+def test_a_lease_that_the_store_lost_comes_back_only_if_there_is_room(concurrency, renewed):
+    key = Key(Limits(concurrency=concurrency, ttl=MINUTE))
+    forgotten = key.admit()
+    key.body = "{}"
+    assert isinstance(key.admit(), Grant)
+    assert key.apply(holders.renew, forgotten.holder, MINUTE) is renewed
+    assert not isinstance(key.admit(), Grant)
