@@ -214,6 +214,18 @@ def test_pruning_needs_no_set_up(make_app, monkeypatch):
     wait_for(lambda: b":old" not in [key for key, *_ in store.records(b"")])
 
 
+def test_pruning_does_not_connect_to_a_store_that_nothing_has_used(make_app, monkeypatch, tmp_path):
+    monkeypatch.setattr(pruning, "EVERY", SECOND)
+    unused, used = (store_for(make_app(f"sqlite:///{tmp_path}/{name}")) for name in ("unused", "used"))
+    # By the second round, both have had their turn.
+    for _ in range(2):
+        plant(used, b":old", Record(1, 1, ""))
+        wait_for(lambda: b":old" not in [key for key, *_ in used.records(b"")])
+    assert not (tmp_path / "unused").exists()
+    plant(unused, b":old", Record(1, 1, ""))
+    wait_for(lambda: b":old" not in [key for key, *_ in unused.records(b"")])
+
+
 def test_redis_expires_every_record_by_itself(servers, make_app):
     app = make_app("redis")
     with lock("held", app=app), lock("limited", app=app, interval=600):

@@ -29,14 +29,14 @@ def prune(store: Store) -> int:
 
 
 def keep_pruned(store: Store) -> None:
-    """Prune in the background for as long as the store is in use. Of all processes, one does it each time."""
+    """Prune in the background from the store's first use until it is dropped. One process does it each time."""
     reference = weakref.ref(store)
 
     def job() -> None:
         if (store := reference()) is not None:
             chores.set(job, time.monotonic() + jitter.around(EVERY / SECOND))
             with contextlib.suppress(StoreUnavailable):
-                if store.update("prune", _take_turn)[0]:
+                if store.was_used and store.update("prune", _take_turn)[0]:
                     prune(store)
 
     if store.backend.needs_pruning:

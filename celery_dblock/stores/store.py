@@ -42,6 +42,7 @@ class Store:
         self.backend = backend
         self.settings = settings
         self.pool = Pool(backend)
+        self.was_used = False
         self._prefix = f"{quote(settings.namespace, safe='')}:"
         self._timeout = settings.timeout / SECOND
         self._clock_offset: int | None = None
@@ -118,6 +119,7 @@ class Store:
 
     def retrying(self, attempt: Callable[..., T], *arguments: Any, timeout: float | None = None) -> T:
         """Call ``attempt(link, *arguments)`` until it returns, or time is up."""
+        self.was_used = True
         began = time.monotonic()
         timeout = self._timeout if timeout is None else min(timeout, self._timeout)
         deadline = began + timeout
