@@ -94,6 +94,22 @@ def test_each_one_off_fires_once_is_counted_and_can_be_armed_again(site):
     assert [site.row(name).total_run_count for name in names] == [1, 1, 1, 1, 1, 2, 1]
 
 
+def test_replicas_that_disable_a_one_off_at_the_same_moment_count_it_once(site):
+    def waiting_for_the_row():
+        with site.engine.connect() as connection:
+            blocked = "datname = current_database() AND wait_event_type = 'Lock'"
+            return connection.scalar(sa.text(f"SELECT count(*) FROM pg_stat_activity WHERE {blocked}"))
+
+    site.admin("add('raced', clocked=at(3600), one_off=True)")
+    with site.engine.begin() as connection:
+        connection.execute(sa.text("SELECT 1 FROM django_celery_beat_periodictask WHERE name = 'raced' FOR UPDATE"))
+        site.admin("due = PeriodicTask.objects.get(name='raced').clocked\ndue.clocked_time = now()\ndue.save()")
+        wait_for(lambda: waiting_for_the_row() == len(site.beats))
+    wait_for(lambda: not site.row("raced").enabled)
+    site.let_slots_pass()
+    assert (len(site.runs("raced")), site.row("raced").total_run_count) == (1, 1)
+
+
 def test_each_run_is_counted_once_and_an_expired_row_is_disabled(site):
     site.admin("add('bounded', 1, start_time=now() + timedelta(seconds=3), expires=now() + timedelta(seconds=7.5))")
     wait_for(lambda: not site.row("bounded").enabled)

@@ -17,7 +17,7 @@ from django.conf import settings
 from django.db import Error, InterfaceError, OperationalError, ProgrammingError, connections
 from django.db.models import F, Q
 from django.utils import timezone
-from django_celery_beat.models import PeriodicTask, PeriodicTasks
+from django_celery_beat.models import ClockedSchedule, PeriodicTask, PeriodicTasks
 from django_celery_beat.schedulers import ModelEntry
 from kombu.utils.json import loads
 
@@ -140,7 +140,9 @@ class RowDefinitions(Definitions):
             # Unless it has been armed again meanwhile.
             loaded = self._loaded_rows[entry]
             row = row.filter(total_run_count=loaded.total_run_count)
-            row = row.filter(clocked__clocked_time=loaded.clocked.clocked_time) if loaded.clocked else row
+            if loaded.clocked:
+                # With a join, Django would move every condition into a subquery, where racing replicas all meet it.
+                row = row.filter(clocked__in=ClockedSchedule.objects.filter(clocked_time=loaded.clocked.clocked_time))
             changes |= {"last_run_at": _stored(last), "total_run_count": F("total_run_count") + 1}
         elif entry.not_after:
             row = row.filter(expires=_stored(entry.not_after))
