@@ -207,11 +207,15 @@ def test_pruning_beside_live_locks_deletes_only_the_dead(kind, count, make_app):
     assert len(list(store.records(b":lock:"))) == len(list(store.scan("lock:"))) == 200
 
 
+def assert_prunes_itself(store):
+    plant(store, b":old", Record(1, 1, ""))
+    wait_for(lambda: b":old" not in [key for key, *_ in store.records(b"")])
+
+
 def test_pruning_needs_no_set_up(make_app, monkeypatch):
     monkeypatch.setattr(pruning, "EVERY", SECOND)
     store = store_for(make_app("sqlite"))
-    plant(store, b":old", Record(1, 1, ""))
-    wait_for(lambda: b":old" not in [key for key, *_ in store.records(b"")])
+    assert_prunes_itself(store)
 
 
 def test_pruning_does_not_connect_to_a_store_that_nothing_has_used(make_app, monkeypatch, tmp_path):
@@ -219,11 +223,9 @@ def test_pruning_does_not_connect_to_a_store_that_nothing_has_used(make_app, mon
     unused, used = (store_for(make_app(f"sqlite:///{tmp_path}/{name}")) for name in ("unused", "used"))
     # By the second round, both have had their turn.
     for _ in range(2):
-        plant(used, b":old", Record(1, 1, ""))
-        wait_for(lambda: b":old" not in [key for key, *_ in used.records(b"")])
+        assert_prunes_itself(used)
     assert not (tmp_path / "unused").exists()
-    plant(unused, b":old", Record(1, 1, ""))
-    wait_for(lambda: b":old" not in [key for key, *_ in unused.records(b"")])
+    assert_prunes_itself(unused)
 
 
 def test_redis_expires_every_record_by_itself(servers, make_app):
