@@ -7,7 +7,7 @@ from celery.result import AsyncResult
 from hypothesis import HealthCheck, settings
 
 from celery_dblock import logs, signals
-from celery_dblock.stores.connect import store_for
+from tests.support.leaks import Leaks, close_stores
 from tests.support.project import Project
 from tests.support.proxy import Proxy
 from tests.support.racing import app_on
@@ -79,8 +79,7 @@ def shared_project(servers):
 def make_app(servers, cleanup):
     def make(store="memory", **settings):
         app = app_on(store if "://" in store else servers.url(store), **settings)
-        cleanup.callback(lambda: hasattr(app, "_dblock_store") and store_for(app).pool.close_idle())
-        return app
+        return cleanup.enter_context(app)
 
     return make
 
@@ -112,6 +111,15 @@ def heard(cleanup):
     return listen
 
 
+@pytest.fixture(scope="session")
+def leaks():
+    return Leaks()
+
+
 @pytest.fixture(autouse=True)
-def _no_earlier_trouble():
+def _leaves_nothing_behind(leaks):
+    """Fails a test that would change the ones after it. It is torn down after the test's other fixtures."""
+    yield
+    close_stores()
     logs._reminded.clear()
+    assert leaks.find() == [], "the test left these behind"

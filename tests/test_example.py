@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import subprocess
 import sys
 
 import psutil
@@ -10,7 +11,6 @@ import pytest
 import sqlalchemy as sa
 from celery import Celery
 
-from example import accounts, outbox
 from example.demo import report
 from tests.support.processes import Process, wait_for
 from tests.support.project import ROOT
@@ -68,30 +68,30 @@ def test_the_demo_notices_broken_promises():
 
 @pytest.fixture
 def run_example(servers, tmp_path, cleanup):
-    def start(module, kind):
+    """The examples are never imported here, where each would become the current app and share its tasks."""
+
+    def start(name, kind, rows):
         database, broker = servers.url(kind), servers.url("redis")
-        engine = sa.create_engine(database, poolclass=sa.NullPool)
-        module.metadata.create_all(engine)
         env = os.environ | {"EXAMPLE_DATABASE": database, "EXAMPLE_BROKER": broker, "CELERY_RESULT_BACKEND": broker}
-        command = [sys.executable, "-m", "celery", "-A", module.__name__, "worker", "-c", 4, "--without-mingle"]
+        create = f"from example.{name} import engine, metadata; metadata.create_all(engine)"
+        subprocess.run([sys.executable, "-c", create], cwd=ROOT, env=env, check=True, timeout=120)
+        with sa.create_engine(database, poolclass=sa.NullPool).begin() as connection:
+            connection.execute(sa.Table(name, sa.MetaData(), autoload_with=connection).insert(), rows)
+        command = [sys.executable, "-m", "celery", "-A", f"example.{name}", "worker", "-c", 4, "--without-mingle"]
         cleanup.callback(Process(command, tmp_path / "log", cwd=ROOT, env=env).kill)
-        return engine, Celery(set_as_current=False, broker=broker, backend=broker)
+        return Celery(set_as_current=False, broker=broker, backend=broker)
 
     return start
 
 
 def test_the_outbox_example_sends_each_message_once(run_example):
-    engine, client = run_example(outbox, "postgresql")
-    with engine.begin() as connection:
-        connection.execute(outbox.outbox.insert(), [{"text": str(number)} for number in range(200)])
+    client = run_example("outbox", "postgresql", [{"text": str(number)} for number in range(200)])
     results = [client.send_task("example.outbox.send_pending") for _ in range(4)]
     assert sum(result.get(timeout=90) for result in results) == 200
 
 
 def test_the_accounts_example_uses_each_account_once_for_each_job(run_example):
-    engine, client = run_example(accounts, "mysql")
-    with engine.begin() as connection:
-        connection.execute(accounts.accounts.insert(), [{"id": number} for number in range(1, 11)])
+    client = run_example("accounts", "mysql", [{"id": number, "last_used": 0} for number in range(1, 11)])
     results = {job: [client.send_task("example.accounts.work_on", [job]) for _ in range(10)] for job in (1, 2)}
     for calls in results.values():
         assert sorted(result.get(timeout=90) for result in calls) == list(range(1, 11))

@@ -68,12 +68,16 @@ values = st.recursive(
     lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text() | st.integers(), inner),
     max_leaves=8,
 )
-BY_VALUE, BY_ALL = keys(lock_key="tenant"), keys()
+
+
+@pytest.fixture
+def by_value_and_by_all():
+    return keys(lock_key="tenant"), keys()
 
 
 @given(values)
-def test_a_key_is_the_same_after_the_serializer(value):
-    for key in (BY_VALUE, BY_ALL):
+def test_a_key_is_the_same_after_the_serializer(by_value_and_by_all, value):
+    for key in by_value_and_by_all:
         assert key(value) == key(json.loads(json.dumps(value)))
 
 

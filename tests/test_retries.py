@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from tests.support.processes import wait_for
-from tests.support.project import job
+from tests.support.project import in_processes, job
 
 pytestmark = pytest.mark.oldest
 
@@ -81,7 +81,7 @@ def slow_write(self, key, value, **more):
     write(self, key, value, **more)
 RedisBackend.set = slow_write
 """
-    p = project(job() + stalling)
+    p = project(job() + in_processes(stalling))
     worker = p.worker()
     result = p.job.delay(fail=1)
     worker.wait_for_log(f"[{result.id}] succeeded")

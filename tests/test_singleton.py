@@ -14,7 +14,7 @@ from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostErr
 from celery_dblock import ConfigurationError, TaskDropped, lock
 from celery_dblock.units import SECOND
 from tests.support.processes import wait_for
-from tests.support.project import job
+from tests.support.project import in_processes, job
 from tests.support.servers import REAL_STORES
 
 ALONE = {"lock_key": [], "lock_on_conflict": "drop"}
@@ -228,11 +228,11 @@ class Hooked(SingletonTask):
 @app.task(name="errback", shared=False)
 def errback(request, *_):
     journal.note("errback", id=request.id)
-
+""" + in_processes("""
 @signals.task_failure.connect
 def on_task_failure(task_id, **_):
     journal.note("task_failure", id=task_id)
-"""
+""")
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.chaos import app
 from tests.chaos.checker import History, slot_gaps
 from tests.chaos.faults import Faults
-from tests.support.project import Project
+from tests.support.project import Project, in_processes
 from tests.support.proxy import Proxy
 from tests.support.servers import KINDS
 
@@ -24,7 +24,7 @@ def run(servers, kind, seconds, seed, broken=False):
         settings |= {"dblock_timeout": 2, "dblock_max_delay": 5, "worker_lost_wait": 1}
         if kind == "mysql":
             settings["dblock_backend_options"] = {"connect_args": {"ssl_disabled": True}}
-        source = app.SOURCE + (app.BROKEN if broken else "")
+        source = app.SOURCE + (in_processes(app.BROKEN) if broken else "")
         places = (link.url if link else url, servers.url("rabbitmq"), servers.url("redis"))
         project = stack.enter_context(Project(source, *places, **settings))
         project.app.finalize()

@@ -3,7 +3,9 @@
 import itertools
 from datetime import datetime
 
-FAULTS = """
+from tests.support.project import in_processes
+
+FAULTS = in_processes("""
 from celery_dblock.beat.sender import Sender
 real_send = Sender.send
 
@@ -25,7 +27,7 @@ def send(self, entry, slot, token):
     return result
 
 Sender.send = send
-"""
+""")
 
 SKEW = """
 if skew := os.environ.get("SKEW"):

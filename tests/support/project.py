@@ -41,6 +41,14 @@ def job(name="job", base="SingletonTask", **options):
     """)
 
 
+def in_processes(source):
+    """Source that a project's workers and beats run, and the test does not when it imports the project to send calls.
+
+    Any patch or signal receiver belongs in here, or it would stay in pytest's process for all later tests.
+    """
+    return f"\nif os.environ.get('DBLOCK_TEST_PROCESS'):\n{textwrap.indent(textwrap.dedent(source), '    ')}\n"
+
+
 class Project(contextlib.AbstractContextManager):
     def __init__(self, source, store, broker, results=None, **settings):
         self.folder = Path(tempfile.mkdtemp(prefix="dblock-project-"))
@@ -58,7 +66,8 @@ class Project(contextlib.AbstractContextManager):
         }
         self.path = self.folder / f"{self.name}.py"
         self.path.write_text(_HEAD.format(folder=str(self.folder), settings=settings) + source)
-        self.env = os.environ | {"PYTHONPATH": os.pathsep.join([str(self.folder), str(ROOT)]), "C_FORCE_ROOT": "1"}
+        self.env = os.environ | {"C_FORCE_ROOT": "1", "DBLOCK_TEST_PROCESS": "1"}
+        self.env["PYTHONPATH"] = os.pathsep.join([str(self.folder), str(ROOT)])
 
     def __exit__(self, *_):
         for process in self.processes:

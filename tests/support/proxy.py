@@ -29,10 +29,12 @@ class Proxy(contextlib.AbstractContextManager):
         """A pattern. The next connection to send it goes silent for good."""
         self._clients = set()
         self._is_open = True
-        threading.Thread(target=self._accept, daemon=True).start()
+        self._acceptor = threading.Thread(target=self._accept, daemon=True)
+        self._acceptor.start()
 
     def __exit__(self, *_):
         self._is_open = False
+        self._acceptor.join()
         self.cut()
 
     def cut(self):
