@@ -10,6 +10,7 @@ import socket
 import subprocess
 import tempfile
 from pathlib import Path
+from urllib.parse import quote
 
 import redis
 import sqlalchemy as sa
@@ -18,6 +19,10 @@ from tests.support.processes import Process, free_port, wait_for
 
 SQL_SERVERS = ["mysql", "mariadb", "postgresql"]
 REAL_STORES = ["redis", *SQL_SERVERS, "sqlite"]
+
+PASSWORD = "hunter2@:/?#;% é&"
+"""It has every character that means something in a URL."""
+QUOTED = quote(PASSWORD, safe="")
 
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "celery-dblock")
 _numbers = itertools.count(1)

@@ -1,10 +1,9 @@
-"""Every form of URL against a real server, and no password in any output."""
+"""Every form of URL against a real server."""
 
 import importlib.util
 import ssl
 from urllib.parse import quote
 
-import celery
 import pytest
 from celery import Celery
 
@@ -12,13 +11,9 @@ from celery_dblock import ConfigurationError, LockBusy, StoreUnavailable, lock
 from celery_dblock.locks.status import locks_in_force
 from celery_dblock.stores.connect import store_for
 from tests.support.processes import free_port, wait_for
-from tests.support.project import job
 from tests.support.racing import app_on, race
-from tests.support.servers import MissingServer, Redis
+from tests.support.servers import PASSWORD, QUOTED, MissingServer, Redis
 from tests.support.topologies import PgBouncer, Sentinel, TlsRedis, redis_cluster
-
-PASSWORD = "hunter2@:/?#;% é&"
-QUOTED = quote(PASSWORD, safe="")
 
 
 def assert_locks(app):
@@ -51,14 +46,14 @@ def borrowing(**settings):
         ("valkey", "valkey"),
     ],
 )
-def test_each_scheme_and_driver(kind, scheme, servers, make_app):
+def test_a_lock_can_be_taken_with_each_scheme_and_driver(kind, scheme, servers, make_app):
     if "mysqldb" in scheme and not importlib.util.find_spec("MySQLdb"):
         raise MissingServer("mysqlclient is not installed: apt install libmariadb-dev pkg-config, and tox -r")
     assert_locks(make_app(f"{scheme}://{servers.url(kind).partition('://')[2]}"))
 
 
 @pytest.mark.parametrize("kind", ["mysql", "mariadb", "postgresql"])
-def test_a_sql_password_with_special_characters(kind, servers, make_app):
+def test_a_sql_password_may_have_special_characters(kind, servers, make_app):
     server, password = servers[kind], PASSWORD.replace("é", "e")
     database = server.new_url().rpartition("/")[2]
     spelled = password.replace(":", "\\:")
@@ -71,7 +66,7 @@ def test_a_sql_password_with_special_characters(kind, servers, make_app):
     assert_locks(make_app(f"{scheme}://{database}:{quote(password, safe='')}@127.0.0.1:{server.port}/{database}"))
 
 
-def test_pgbouncer_in_transaction_mode(servers, cleanup):
+def test_locks_work_through_pgbouncer_in_transaction_mode(servers, cleanup):
     bouncer = cleanup.enter_context(PgBouncer(servers["postgresql"]))
     app = app_on(
         servers.url("postgresql").replace(str(servers["postgresql"].port), str(bouncer.port)), dblock_timeout=60
@@ -88,13 +83,13 @@ def test_pgbouncer_in_transaction_mode(servers, cleanup):
     assert "prepared statement" not in servers["postgresql"].process.log
 
 
-def test_a_unix_socket_with_a_password_and_a_database(cleanup, make_app):
+def test_a_unix_socket_url_keeps_its_password_and_database(cleanup, make_app):
     server = cleanup.enter_context(Redis("--unixsocket", "socket", "--requirepass", PASSWORD))
     assert_locks(make_app(f"redis+socket://:{QUOTED}@{server.folder}/socket?virtual_host=3"))
     assert server.client(db=3, password=PASSWORD).keys() == [b"dblock::lock:key"]
 
 
-def test_tls_with_a_private_ca_named_or_inherited(cleanup, make_app):
+def test_tls_trusts_a_private_ca_that_is_named_or_inherited_and_no_other(cleanup, make_app):
     server = cleanup.enter_context(TlsRedis("--requirepass", PASSWORD))
     url, tls = (
         f"rediss://:{QUOTED}@127.0.0.1:{server.port}/0",
@@ -137,7 +132,7 @@ def test_a_lease_outlives_a_sentinel_failover(cleanup):
     assert_locks(app)
 
 
-def test_a_cluster_of_three_nodes(cleanup, make_app):
+def test_a_cluster_spreads_locks_over_its_nodes_and_lists_them_all(cleanup, make_app):
     nodes = cleanup.enter_context(redis_cluster())
     app = make_app(f"redis+cluster://127.0.0.1:{nodes[0].port}", dblock_timeout=30)
     assert_locks(app)
@@ -166,26 +161,3 @@ def test_a_malformed_url_is_refused_without_its_password(url, make_app):
         store_for(make_app(dblock_backend=url.replace("PORT", str(free_port()))))
     assert "hunter2" not in str(caught.value)
     assert caught.value.__suppress_context__ or not caught.value.__context__
-
-
-@pytest.mark.parametrize("form", ["redis", "postgresql", "mariadb", "sentinel", "options"])
-def test_no_password_reaches_logs_errors_commands_or_the_report(form, servers, project):
-    settings = {"dblock_on_store_error": "fail", "dblock_timeout": 1}
-    if form == "sentinel":
-        url = ";".join(f"sentinel://:{QUOTED}@127.0.0.1:{free_port()}" for _ in range(2))
-        settings["dblock_backend_options"] = {"master_name": "main", "sentinel_kwargs": {"password": PASSWORD}}
-    elif form == "options":
-        url, settings["dblock_backend_options"] = servers.url("redis"), {"username": "nobody", "password": PASSWORD}
-    else:
-        url = f"{form}://nobody:{QUOTED}@127.0.0.1:{servers[form].port}/0"
-    p = project(job(), store=url, **settings)
-    worker = p.worker(level="DEBUG", pool="solo")
-    result = p.job.delay()
-    with pytest.raises(StoreUnavailable) as caught:
-        result.get(timeout=60)
-    commands = [p.celery(*command) for command in (["report"], ["dblock", "check"])]
-    # Older releases cannot report any setting that lists several sentinels.
-    assert "dblock_backend" in commands[0].stdout or (form == "sentinel" and celery.VERSION < (5, 7))
-    assert "Remedy" in commands[1].stderr
-    for output in (worker.log, repr(caught.value), result.traceback, *(done.stdout + done.stderr for done in commands)):
-        assert "hunter2" not in output

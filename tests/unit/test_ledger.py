@@ -114,7 +114,7 @@ def test_an_interval_keeps_its_grid_through_lateness_and_restarts():
         ({"deadline": 960, "dblock_catchup": "all"}, 35, [20, 30], {"late": 1}),
     ],
 )
-def test_catching_up(options, at, sent, missed):
+def test_missed_slots_are_sent_or_skipped_as_the_catch_up_option_says(options, at, sent, missed):
     for schedule in (600, crontab("*/10")):
         every = entry(schedule, **options)
         assert Record(every).send(every, round(at * MINUTE)) == ([minutes * MINUTE for minutes in sent], missed)
@@ -173,7 +173,7 @@ def test_open_claims_block_no_later_slot_and_stay_bounded():
     assert len(json.loads(record.body)["claims"]) <= 100
 
 
-def test_another_queue_is_noticed():
+def test_an_entry_that_was_last_sent_to_another_queue_is_reported():
     record = Record(entry())
     record.send(entry(queue="staging"), 10 * SECOND)
     record.now += 10 * SECOND

@@ -204,7 +204,7 @@ def test_no_account_is_held_twice_at_once_or_used_twice_for_a_job(engine):
 
 
 @on_servers
-def test_text_conditions_labels_and_parameters(engine):
+def test_a_query_may_have_text_conditions_labels_and_parameters(engine):
     ids = fill(engine, 4)
     query = sa.select(jobs.c.id, (0 - jobs.c.priority).label("score")).order_by(sa.desc("score"))
     query = query.where(sa.text("done = :wanted OR done = 7")).params(wanted=0)
@@ -227,7 +227,7 @@ class Parcel(Base):
 
 @pytest.mark.oldest
 @on_servers
-def test_an_orm_select_with_a_composite_key_of_text_and_uuid(engine):
+def test_an_orm_select_can_claim_rows_with_a_composite_key_of_text_and_uuid(engine):
     Base.metadata.create_all(engine)
     run(engine, sa.insert(Parcel), [{"depot": f"d'é%{n % 2}", "code": uuid.uuid4(), "weight": n} for n in range(6)])
     lightest = sa.select(sa.func.min(Parcel.weight)).scalar_subquery().correlate(None)

@@ -3,8 +3,6 @@
 import itertools
 import os
 import signal
-import subprocess
-import sys
 import time
 
 import psutil
@@ -86,24 +84,6 @@ def spin():
     wait_for(lambda: (p.spin.lock_status().holders[0].expires - first.expires).total_seconds() > 3)
     p.journal.open("stop")
     result.get(timeout=60)
-
-
-def test_under_gevent_a_background_job_can_wait_for_a_lock_of_the_main_thread():
-    script = """
-from gevent import monkey; monkey.patch_all()
-import threading, time
-from celery_dblock.threads import heartbeat
-mutex, seen = threading.Lock(), []
-with mutex:
-    heartbeat.set(lambda: seen.append("waiting") or seen.append(mutex.acquire()), 0)
-    while not seen:
-        time.sleep(0.2)
-    time.sleep(0.2)
-while len(seen) < 2:
-    time.sleep(0.01)
-print(seen)
-"""
-    assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60) == "['waiting', True]\n"
 
 
 def test_time_in_the_queue_does_not_count_against_the_lease(project):

@@ -11,7 +11,7 @@ LEAKS = {
     "the thread lingering": "threading.Thread(target=time.sleep, args=[60], name='lingering', daemon=True).start()",
     "stray as the current app": "celery.Celery('stray')",
     "a changed environment": "os.environ['CELERY_DBLOCK_TEST'] = '1'",
-    "a lease that is still being renewed": "held = celery_dblock.lock('key', app=app_on('memory://')); held.__enter__()",
+    "a lease that is still being renewed": "(x := celery_dblock.lock('key', app=app_on('memory://'))).__enter__()",
     "the task everywhere, which is shared with every app": "celery.shared_task(name='everywhere')(run)",
 }
 

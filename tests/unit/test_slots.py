@@ -50,15 +50,18 @@ def minute_by_minute(text, zone, start, minutes):
             and wall.isoweekday() % 7 in entry.day_of_week
         )
 
-    fired, latest = [], None
-    for step in range(-180, minutes + 1):
-        now = start + timedelta(minutes=step)
-        wall = now.astimezone(zone).replace(tzinfo=None)
-        latest = latest or wall
-        unseen = [latest + timedelta(minutes=n + 1) for n in range((wall - latest) // timedelta(minutes=1))]
-        if step > 0 and any(map(matches, unseen if is_fixed else [wall])):
+    fired, minute = [], timedelta(minutes=1)
+    now = start - 180 * minute
+    latest = now + now.astimezone(zone).utcoffset()
+    while now < start + minutes * minute:
+        now += minute
+        wall, is_due = now + now.astimezone(zone).utcoffset(), False
+        # A fixed time is due if it is among the wall-clock minutes that the daemon has not seen yet.
+        while latest < wall:
+            latest += minute
+            is_due = is_due or matches(latest)
+        if (is_due if is_fixed else matches(wall)) and now > start:
             fired.append(now.isoformat())
-        latest = max(latest, wall)
     return fired
 
 

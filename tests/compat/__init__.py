@@ -1,0 +1,1 @@
+"""What programs and stored data of earlier releases rely on."""

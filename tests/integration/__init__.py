@@ -1,0 +1,1 @@
+"""The wiring to Celery, in real workers, beats and commands."""

@@ -1,0 +1,1 @@
+"""Rules and parsing, with no server and no other process."""

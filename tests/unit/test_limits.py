@@ -1,0 +1,158 @@
+"""Concurrency, intervals and rates, under any order of events."""
+
+import itertools
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from celery_dblock.locks import holders
+from celery_dblock.locks.calls import Grant, Limits
+from celery_dblock.units import HOUR, MILLISECOND, MINUTE, SECOND, Rate
+from tests.support.one_key import Key
+
+limits = st.builds(
+    Limits,
+    concurrency=st.none() | st.integers(1, 4),
+    interval=st.none() | st.integers(1, 3 * SECOND),
+    rate=st.none() | st.builds(Rate, st.integers(1, 8), st.integers(SECOND, 5 * SECOND)),
+    ttl=st.integers(SECOND, 4 * SECOND),
+)
+events = st.lists(
+    st.tuples(
+        st.sampled_from(["drop", "defer", "coalesce", "retry", "release", "renew", "renew", "unlock"]),
+        st.integers(0, 9),
+        st.sampled_from([0, 0, 1, 10 * MILLISECOND, 300 * MILLISECOND, SECOND]) | st.integers(0, 5 * SECOND),
+    ),
+    min_size=20,
+    max_size=80,
+)
+
+
+@settings(max_examples=300)
+@given(limits, events)
+def test_no_order_of_events_breaks_a_limit(limits, events):
+    key = Key(limits)
+    running, starts, first_starts = {}, [], []
+    for event, which, pause in events:
+        key.now += pause
+        grant = list(running)[which % len(running)] if running else None
+        if event == "release" and grant:
+            key.release(grant)
+            del running[grant]
+        elif event == "renew" and grant and grant.recorded:
+            if key.apply(holders.renew, grant.holder, limits.ttl):
+                running[grant] = key.now + limits.ttl
+            else:
+                del running[grant]
+        elif event == "unlock":
+            key.apply(holders.clear, False)
+            assert not any(key.apply(holders.renew, g.holder, limits.ttl) for g in running if g.recorded)
+            running.clear()
+        elif event in ("drop", "defer", "coalesce", "retry"):
+            call = key.call(is_retry=True, resumed=True) if event == "retry" else key.call(event)
+            writes, verdict = key.writes, key.admit(call)
+            if isinstance(verdict, Grant):
+                running[verdict] = key.now + limits.ttl
+                starts.append(verdict.holder.token)
+                first_starts += [] if event == "retry" else [key.now]
+            elif event == "drop":
+                assert (verdict.action, key.writes) == ("drop", writes)
+            elif event != "coalesce":
+                assert verdict.action == "defer"
+        assert sum(expires > key.now for expires in running.values()) <= (limits.concurrency or 1000)
+
+    assert starts == sorted(set(starts))
+    assert all(b - a >= (limits.interval or 0) for a, b in itertools.pairwise(first_starts))
+    if rate := limits.rate:
+        assert all(b - a > rate.period for a, b in zip(starts, starts[rate.starts :], strict=False))
+
+
+@given(limits, st.integers(0, 10))
+def test_an_idle_key_admits_and_a_lost_reply_changes_nothing(limits, earlier):
+    key = Key(limits)
+    for _ in range(earlier):
+        key.admit(key.call("defer"))
+    key.now += 6 * SECOND
+    call = key.call()
+    grant, writes = key.admit(call), key.writes
+    assert isinstance(grant, Grant)
+    assert (key.admit(call), key.writes) == (grant, writes)
+
+
+def test_a_call_that_one_limit_refuses_uses_up_nothing_of_another():
+    key = Key(Limits(concurrency=1, rate=Rate(2, HOUR)))
+    first = key.admit()
+    assert {key.admit(key.call("defer")).reason for _ in range(10)} == {"held"}
+    key.release(first)
+    key.release(key.admit())
+    assert key.admit().reason == "rate"
+
+
+def test_the_record_does_not_grow_with_the_rate_or_the_backlog():
+    key, largest = Key(Limits(concurrency=None, rate=Rate(3000, 10 * SECOND))), 0
+    for _ in range(8000):
+        key.now += 2 * MILLISECOND
+        key.admit(key.call("defer"))
+        largest = max(largest, len(key.body))
+    assert largest < 3500
+
+
+def test_parts_from_a_later_release_are_kept():
+    key = Key(Limits())
+    key.body, key.expires = '{"later": [1, {"a": 2}]}', key.now + HOUR
+    key.release(key.admit())
+    assert json.loads(key.body) == {"later": [1, {"a": 2}]}
+
+
+def test_a_failed_run_counts_for_the_interval_and_its_own_retry_passes():
+    key = Key(Limits(interval=MINUTE))
+    key.release(key.admit(key.call(task_id="a")))
+    assert key.admit().reason == "interval"
+    key.now += 50 * SECOND
+    key.release(key.admit(key.call(task_id="a", attempt="1.0", is_retry=True, resumed=True)))
+    key.now += 10 * SECOND
+    assert isinstance(key.admit(), Grant)
+
+
+def test_slots_one_interval_apart_all_run_however_unevenly_they_arrive():
+    key = Key(Limits(interval=2 * SECOND))
+    first = key.now
+    for number, lateness in enumerate([1900, 5, 1500, 0, 700]):
+        slot = first + number * 2 * SECOND
+        key.now = slot + lateness * MILLISECOND
+        key.release(key.admit(key.call(slot=slot)))
+    assert key.admit(key.call(slot=slot + SECOND)).reason == "interval"
+
+
+def test_a_rate_with_a_shorter_period_takes_over_and_the_old_one_lapses():
+    key = Key(Limits(concurrency=None, rate=Rate(1000, HOUR)))
+    key.admit()
+    key.limits, admitted = Limits(concurrency=None, rate=Rate(10, SECOND)), 0
+    for _ in range(1000):
+        key.now += 10 * MILLISECOND
+        admitted += isinstance(key.admit(), Grant)
+    assert 90 <= admitted <= 100
+    key.now += 2 * HOUR
+    key.admit()
+    assert len(json.loads(key.body)["windows"]) == 1
+
+
+def test_starts_of_a_task_with_other_limits_count_on_a_shared_lock():
+    key = Key(hourly := Limits(rate=Rate(2, HOUR)))
+    key.release(key.admit())
+    key.limits = Limits(rate=Rate(5, SECOND))
+    key.release(key.admit())
+    key.limits, key.now = hourly, key.now + MINUTE
+    assert key.admit().reason == "rate"
+
+
+@pytest.mark.parametrize(("concurrency", "renewed"), [(1, False), (2, True)])
+def test_a_lease_that_the_store_lost_comes_back_only_if_there_is_room(concurrency, renewed):
+    key = Key(Limits(concurrency=concurrency, ttl=MINUTE))
+    forgotten = key.admit()
+    key.body = "{}"
+    assert isinstance(key.admit(), Grant)
+    assert key.apply(holders.renew, forgotten.holder, MINUTE) is renewed
+    assert not isinstance(key.admit(), Grant)
