@@ -7,28 +7,13 @@ from datetime import datetime
 import pytest
 
 from celery_dblock.beat import Scheduler
-from tests.support.beats import FAULTS, SKEW, every, gaps, inject, slots_run
+from tests.support.beats import FAULTS, SKEW, assert_each_slot_runs_once, every, gaps, inject, more_runs, slots_run
 from tests.support.processes import free_port, wait_for
 from tests.support.project import job
 
 PLAIN = job(base=None)
 # With "all", no slot is skipped because this machine was busy, so each gap must be exactly one period.
 EVERY_SECOND = every(1, dblock_catchup="all")
-
-
-def more_runs(p, count, **wanted):
-    p.wait("start", len(p.notes("start", **wanted)) + count, **wanted)
-
-
-def assert_each_slot_runs_once(p, period=1, **wanted):
-    """A slot that was taken over runs after later ones, so a gap is only final once it has had time to close."""
-    last = slots_run(p, **wanted)[-1]
-
-    def so_far():
-        return gaps([slot for slot in slots_run(p, **wanted) if slot <= last])
-
-    wait_for(lambda: max(so_far()) <= period, "every slot to run")
-    assert set(so_far()) == {period}
 
 
 @pytest.mark.parametrize("kind", [pytest.param("redis", marks=pytest.mark.oldest), "mysql", "sqlite"])

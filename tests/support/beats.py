@@ -3,6 +3,7 @@
 import itertools
 from datetime import datetime
 
+from tests.support.processes import wait_for
 from tests.support.project import in_processes
 
 FAULTS = in_processes("""
@@ -54,3 +55,18 @@ def slots_run(project, **wanted):
 
 def gaps(slots):
     return [(later - earlier).total_seconds() for earlier, later in itertools.pairwise(slots)]
+
+
+def more_runs(p, count, **wanted):
+    p.wait("start", len(p.notes("start", **wanted)) + count, **wanted)
+
+
+def assert_each_slot_runs_once(p, period=1, **wanted):
+    """A slot that was taken over runs after later ones, so a gap is only final once it has had time to close."""
+    last = slots_run(p, **wanted)[-1]
+
+    def so_far():
+        return gaps([slot for slot in slots_run(p, **wanted) if slot <= last])
+
+    wait_for(lambda: max(so_far()) <= period, "every slot to run")
+    assert set(so_far()) == {period}

@@ -1,0 +1,162 @@
+"""Workers and beats of the first release and of today, side by side on one store."""
+
+import itertools
+import os
+import signal
+
+import pytest
+
+from celery_dblock import TaskDropped
+from celery_dblock.units import SECOND
+from tests.compat.released import python_path
+from tests.support.beats import FAULTS, assert_each_slot_runs_once, every, inject
+from tests.support.processes import wait_for
+from tests.support.project import ROOT, in_processes, job
+
+BY_KEY = {"lock_key": "key", "lock_on_conflict": "drop"}
+SAY_WHICH_CODE = in_processes("""
+    import celery_dblock
+    print("Running", celery_dblock.__path__[0], flush=True)
+""")
+SOURCE = (
+    SAY_WHICH_CODE
+    + job("mutex", lock_ttl=3, **BY_KEY)
+    + job("spaced", lock_interval=600, **BY_KEY)
+    + job("waiting", lock_key="key", lock_on_conflict="defer")
+    + job("unique", lock_unique=True, **BY_KEY)
+    + job("debounced", lock_debounce=600, **BY_KEY)
+    + job("paced", "ThrottledTask", lock_rate="5/s", lock_key="key")
+    + """
+@app.task(name="send", shared=False)
+def send(name, key, queue):
+    return app.tasks[name].apply_async([key], queue=queue).id
+"""
+)
+
+each_way = pytest.mark.parametrize(("one", "other"), [("old", "new"), ("new", "old")])
+
+
+def start_both(project, released, start):
+    """Start a process of each release with ``start(name, env)``, and check that it runs the code that it should."""
+    processes = {}
+    for name, folder in {"old": released, "new": ROOT}.items():
+        processes[name] = start(name, python_path(folder, project.folder))
+        processes[name].wait_for_log(f"Running {folder}/celery_dblock")
+    return processes
+
+
+@pytest.fixture(scope="module", params=["redis", "postgresql"])
+def p(request, shared_project, released):
+    """Two workers, each of which reads a queue that is named after its release."""
+    p = shared_project(SOURCE, store=request.param)
+    p.fleet = start_both(p, released, lambda name, env: p.worker("-Q", name, "-n", f"{name}@test", env=env))
+    return p
+
+
+@pytest.fixture
+def key():
+    return f"k{os.urandom(4).hex()}"
+
+
+def hold(p, task, key, queue):
+    result = task.apply_async([key], {"gate": key}, queue=queue)
+    p.wait("start", id=result.id)
+    return result
+
+
+def reason_for_dropping(result):
+    with pytest.raises(TaskDropped) as caught:
+        result.get(timeout=60)
+    return caught.value.reason
+
+
+@each_way
+def test_a_lock_that_one_release_holds_and_renews_stops_the_other(p, key, one, other):
+    running = hold(p, p.mutex, key, one)
+    [first] = p.mutex.lock_status(key).holders
+    wait_for(lambda: any(holder.expires > first.expires for holder in p.mutex.lock_status(key).holders))
+    assert reason_for_dropping(p.mutex.apply_async([key], queue=other)) == "held"
+    p.journal.open(key)
+    running.get(timeout=60)
+    p.mutex.apply_async([key], queue=other).get(timeout=60)
+    earlier, later = p.notes("start", key=key)
+    assert earlier["token"] < later["token"]
+
+
+@each_way
+def test_an_interval_that_one_release_began_stops_the_other(p, key, one, other):
+    p.spaced.apply_async([key], queue=one).get(timeout=60)
+    assert reason_for_dropping(p.spaced.apply_async([key], queue=other)) == "interval"
+
+
+def test_both_releases_keep_to_one_rate(p, key):
+    for result in [p.paced.apply_async([key], queue=queue) for queue in ["old", "new"] * 10]:
+        result.get(timeout=60)
+    tokens = sorted(note["token"] for note in p.notes("start", key=key))
+    assert len(tokens) == 20
+    assert all(later - earlier > SECOND for earlier, later in zip(tokens, tokens[5:], strict=False))
+
+
+@each_way
+def test_a_call_that_one_release_deferred_is_run_by_the_other(p, key, one, other):
+    def tell(worker, command):
+        assert command(key, destination=[f"{worker}@test"], reply=True, timeout=60)
+
+    running = hold(p, p.waiting, key, one)
+    tell(one, p.app.control.add_consumer)
+    waiting = p.waiting.apply_async([key], {"value": "waited"}, queue=key)
+    p.fleet[one].wait_for_log(f"[{waiting.id}] deferred")
+    tell(one, p.app.control.cancel_consumer)
+    tell(other, p.app.control.add_consumer)
+    p.fleet[other].wait_for_log(f"[{waiting.id}] deferred")
+    p.journal.open(key)
+    assert (running.get(timeout=60), waiting.get(timeout=60)) == (None, "waited")
+    p.fleet[other].wait_for_log(f"[{waiting.id}] succeeded")
+    assert p.most_at_once(key=key) == 1
+
+
+@each_way
+def test_a_copy_is_discarded_by_one_release_once_the_other_has_run_the_original(p, key, one, other):
+    running = hold(p, p.mutex, key, one)
+    p.mutex.apply_async([key], task_id=running.id, queue=other)
+    p.fleet[other].wait_for_log(f"[{running.id}] deferred")
+    p.journal.open(key)
+    p.fleet[other].wait_for_log(f"[{running.id}] dropped on mutex:{key}: a copy of this message has already run")
+    assert len(p.notes("start", key=key)) == 1
+
+
+@each_way
+def test_a_unique_call_that_one_release_sent_stands_in_for_the_others(p, key, one, other):
+    ids = [p.send.apply_async(["unique", key, "unread"], queue=queue).get(timeout=60) for queue in (one, other)]
+    assert ids[0] == ids[1]
+
+
+@each_way
+def test_a_debounced_call_of_one_release_is_superseded_by_the_others(p, key, one, other):
+    first, last = (p.send.apply_async(["debounced", key, "unread"], queue=q).get(timeout=60) for q in (one, other))
+    # As the first message would arrive once its pause is over.
+    early = p.debounced.apply_async([key], task_id=first, queue=one, headers={"dblock_notes": '{"noted": true}'})
+    assert (reason_for_dropping(early), early.result.holder) == ("superseded", last)
+
+
+@pytest.mark.parametrize("kind", ["redis", "postgresql"])
+def test_beats_of_both_releases_share_the_slots_and_take_over_from_each_other(kind, project, released):
+    p = project(SAY_WHICH_CODE + job(base=None) + every(1, dblock_catchup="all") + FAULTS, store=kind)
+    beats = start_both(p, released, lambda name, env: p.beats(1, env=env)[0])
+    # One beat stalls before it publishes, and the other takes the slot over. So the slot reaches the queue twice.
+    inject(p, "stall")
+    wait_for(lambda: "Took over" in p.logs)
+    p.journal.open("stall")
+    workers = start_both(p, released, lambda name, env: p.worker(env=env))
+    wait_for(lambda: "another message for this slot came first" in p.logs)
+    for processes, sign_of_work in ((beats, "Sent slot"), (workers, "succeeded")):
+        for resting, working in itertools.permutations(processes.values()):
+            resting.signal(signal.SIGSTOP)
+            wait_for_two_more(working, sign_of_work)
+            resting.signal(signal.SIGCONT)
+    assert_each_slot_runs_once(p)
+
+
+def wait_for_two_more(process, text):
+    before = process.log.count(text)
+    wait_for(lambda: process.log.count(text) >= before + 2, repr(text))
