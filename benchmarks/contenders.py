@@ -17,7 +17,7 @@ def task(number, hold=False):
 """
 _OURS = "from celery_dblock import SingletonTask\noptions = dict(base=SingletonTask{})"
 # Merely being installed gives every task the check of beat's slots, which the others should not pay for.
-_WITHOUT_US = "from celery_dblock import worker\nsignals.worker_init.disconnect(worker._on_worker_init)\n"
+_WITHOUT_US = "from celery_dblock.worker import patches\nsignals.worker_init.disconnect(patches._on_worker_init)\n"
 # Each peer keeps its first connection for good, which would leave a sender on an earlier contender's database.
 _SET_UPS = {
     "unlocked": "options = {}",

@@ -3,8 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from celery_dblock import worker
 from celery_dblock.errors import ConfigurationError, DblockError, LeaseLost, LockBusy, StoreUnavailable, TaskDropped
+from celery_dblock.worker import patches
 
 if TYPE_CHECKING:
     from celery_dblock.locks.lease import Lease
@@ -47,4 +47,4 @@ if not TYPE_CHECKING:
         return globals()[name]
 
 
-worker.install()
+patches.install()

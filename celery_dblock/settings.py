@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from celery import Celery
 
 from celery_dblock.errors import ConfigurationError
-from celery_dblock.units import SECOND, parse_duration
+from celery_dblock.util.units import SECOND, parse_duration
 
 T = TypeVar("T")
 

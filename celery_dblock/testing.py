@@ -15,8 +15,8 @@ from celery_dblock.settings import checked
 from celery_dblock.stores import connect
 from celery_dblock.stores.base import Reading, Record
 from celery_dblock.stores.memory import MemoryBackend
-from celery_dblock.threads import heartbeat
-from celery_dblock.units import LONGEST, SECOND, parse_duration
+from celery_dblock.util.threads import heartbeat
+from celery_dblock.util.units import LONGEST, SECOND, parse_duration
 
 __all__ = ["LockTester", "dblock"]
 

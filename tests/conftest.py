@@ -6,7 +6,8 @@ import pytest
 from celery.result import AsyncResult
 from hypothesis import HealthCheck, settings
 
-from celery_dblock import logs, signals
+from celery_dblock import signals
+from celery_dblock.telemetry import logs
 from tests.support.leaks import Leaks, close_stores
 from tests.support.project import Project
 from tests.support.proxy import Proxy

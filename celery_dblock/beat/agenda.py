@@ -9,15 +9,17 @@ from collections.abc import Iterable
 
 from celery import uuid
 
-from celery_dblock import jitter, logs, signals
+from celery_dblock import signals
 from celery_dblock.beat import ledger
-from celery_dblock.beat.definitions import Definitions
 from celery_dblock.beat.entries import Entry
 from celery_dblock.beat.sender import Sender, Unsendable
+from celery_dblock.beat.sources.base import Definitions
 from celery_dblock.errors import StoreUnavailable
 from celery_dblock.stores.base import Record
 from celery_dblock.stores.store import Store
-from celery_dblock.units import SECOND, to_datetime
+from celery_dblock.telemetry import logs
+from celery_dblock.util import jitter
+from celery_dblock.util.units import SECOND, to_datetime
 
 _LONGEST_SLEEP = 600.0
 """An entry is looked at this often in any case, since this host's clock and the store's drift apart."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import date, datetime, timedelta, tzinfo
 
 from celery_dblock.errors import ConfigurationError
-from celery_dblock.units import SECOND, to_datetime, to_moment
+from celery_dblock.util.units import SECOND, to_datetime, to_moment
 
 # The 29th of February on a given weekday can be 40 years away.
 _LONGEST_SEARCH = 41 * 366

@@ -2,9 +2,9 @@
 
 from django.db import close_old_connections
 
-from celery_dblock.beat.definitions import log_complaint
-from celery_dblock.beat.django_rows import RowDefinitions
 from celery_dblock.beat.scheduler import Scheduler
+from celery_dblock.beat.sources.base import log_complaint
+from celery_dblock.beat.sources.django import RowDefinitions
 
 __all__ = ["DatabaseScheduler"]
 

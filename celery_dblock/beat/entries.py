@@ -7,8 +7,8 @@ from celery import Celery
 
 from celery_dblock.beat.slots import Crontab, Timetable, timetable_of
 from celery_dblock.settings import checked, one_of, parse_catchup, suggestion
-from celery_dblock.text import digest
-from celery_dblock.units import MINUTE, SECOND, to_moment
+from celery_dblock.util.text import digest
+from celery_dblock.util.units import MINUTE, SECOND, to_moment
 
 OPTIONS = ("dblock_catchup", "dblock_every_replica")
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from celery_dblock.beat.entries import Entry
 from celery_dblock.beat.slots import Clocked, Interval, UserWritten
-from celery_dblock.stores.drafts import Draft
+from celery_dblock.stores.rules import Draft
 from celery_dblock.stores.store import Data
-from celery_dblock.text import shorten
-from celery_dblock.units import DAY, SECOND
+from celery_dblock.util.text import shorten
+from celery_dblock.util.units import DAY, SECOND
 
 CLAIM_TIME = 4 * SECOND
 _BATCH = 10

@@ -6,8 +6,8 @@ from typing import Any
 from celery import beat
 
 from celery_dblock.beat.agenda import Agenda
-from celery_dblock.beat.definitions import ConfiguredDefinitions, Definitions, log_complaint
 from celery_dblock.beat.sender import Sender
+from celery_dblock.beat.sources.base import ConfiguredDefinitions, Definitions, log_complaint
 from celery_dblock.stores.connect import announce, store_for
 from celery_dblock.stores.memory import MemoryBackend
 from celery_dblock.stores.store import Store

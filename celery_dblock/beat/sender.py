@@ -12,12 +12,12 @@ from celery import Celery
 from celery.beat import BeatLazyFunc
 from kombu.exceptions import ContentDisallowed, EncodeError, SerializerNotInstalled
 
-from celery_dblock import logs
 from celery_dblock.beat import headers
 from celery_dblock.beat.entries import OPTIONS, Entry
-from celery_dblock.broker import confirming_connection
 from celery_dblock.errors import DblockError
-from celery_dblock.units import to_datetime
+from celery_dblock.telemetry import logs
+from celery_dblock.util.broker import confirming_connection
+from celery_dblock.util.units import to_datetime
 
 _RECONNECT_EVERY = 1.0
 _HOPELESS = (

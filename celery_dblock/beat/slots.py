@@ -12,7 +12,7 @@ from celery import schedules
 
 from celery_dblock.beat.cron import Cron
 from celery_dblock.errors import ConfigurationError
-from celery_dblock.units import DAY, HOUR, MILLISECOND, MINUTE, SECOND, to_datetime, to_moment
+from celery_dblock.util.units import DAY, HOUR, MILLISECOND, MINUTE, SECOND, to_datetime, to_moment
 
 MOST_SLOTS = 1000
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from celery_dblock import worker
 from celery_dblock.errors import DblockError
+from celery_dblock.worker import patches
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 
@@ -17,7 +17,7 @@ class _Group(click.Group):
         except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
             raise
         except Exception as error:
-            from celery_dblock.text import printable
+            from celery_dblock.util.text import printable
 
             # Others come from the user's own tasks and schedule, which the commands load.
             message = str(error) if isinstance(error, DblockError) else f"{type(error).__name__}: {error}"
@@ -117,4 +117,4 @@ def schema(app: Any) -> None:
 def _import_tasks(app: Any) -> None:
     app.loader.import_default_modules()
     app.finalize()
-    worker.adopt_all(app)
+    patches.adopt_all(app)

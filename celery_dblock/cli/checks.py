@@ -15,8 +15,8 @@ from celery_dblock.locks.acquiring import new_owner
 from celery_dblock.stores.connect import store_for
 from celery_dblock.stores.store import Store
 from celery_dblock.stores.urls import has_password_parameter
-from celery_dblock.tasks import startup
-from celery_dblock.units import SECOND
+from celery_dblock.util.units import SECOND
+from celery_dblock.worker import bootstep as startup
 
 # The first whose pattern is in the driver's message applies.
 _REMEDIES = {

@@ -8,20 +8,20 @@ from celery import Celery
 from dateutil.parser import isoparse
 
 from celery_dblock.beat import Scheduler, ledger
-from celery_dblock.beat.definitions import ConfiguredDefinitions
 from celery_dblock.beat.entries import Entry
 from celery_dblock.beat.slots import Interval, RelativeInterval, UserWritten
+from celery_dblock.beat.sources.base import ConfiguredDefinitions
 from celery_dblock.cli.output import clock, print_json_array, print_table, say
 from celery_dblock.stores.connect import store_for
 from celery_dblock.stores.store import Store
-from celery_dblock.units import LONGEST, to_datetime, to_moment
+from celery_dblock.util.units import LONGEST, to_datetime, to_moment
 
 
 def load_entries(app: Celery) -> tuple[list[Entry], list[str]]:
     """The entries that a beat would schedule, and what is wrong with the others. It writes nothing."""
     problems: dict[str, str] = {}
     if "django" in str(app.conf.beat_scheduler).lower():
-        from celery_dblock.beat.django_rows import RowDefinitions
+        from celery_dblock.beat.sources.django import RowDefinitions
 
         entries = RowDefinitions(app, problems.__setitem__).changed_entries()
     else:

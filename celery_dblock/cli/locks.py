@@ -9,10 +9,10 @@ from celery import Celery
 
 from celery_dblock.cli.output import clock, print_json, print_json_array, print_table, say
 from celery_dblock.locks import status
-from celery_dblock.logs import explain
 from celery_dblock.stores.connect import store_for
-from celery_dblock.text import printable, shorten
-from celery_dblock.units import to_datetime
+from celery_dblock.telemetry.logs import explain
+from celery_dblock.util.text import printable, shorten
+from celery_dblock.util.units import to_datetime
 
 
 def list_locks(app: Celery, prefix: str, as_json: bool, watch: bool) -> None:

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from celery_dblock.text import printable
+from celery_dblock.util.text import printable
 
 _ROWS_AT_ONCE = 200
 

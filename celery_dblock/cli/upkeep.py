@@ -6,7 +6,7 @@ from celery import Celery
 from celery_dblock.cli.output import print_json, say
 from celery_dblock.stores import pruning
 from celery_dblock.stores.connect import store_for
-from celery_dblock.stores.sql import SqlBackend
+from celery_dblock.stores.sql.backend import SqlBackend
 
 
 def prune(app: Celery, as_json: bool) -> None:

@@ -4,15 +4,15 @@ import os
 import socket
 import time
 
-from celery_dblock import jitter
 from celery_dblock.errors import LockBusy, StoreUnavailable
 from celery_dblock.locks import holders, marks, rules, turns
 from celery_dblock.locks.calls import Call, Grant, Refusal
 from celery_dblock.locks.lease import Holding, change_later
 from celery_dblock.locks.state import PREFIX, LockState, change_lock
-from celery_dblock.logs import explain
 from celery_dblock.stores.store import Store
-from celery_dblock.units import MILLISECOND, SECOND
+from celery_dblock.telemetry.logs import explain
+from celery_dblock.util import jitter
+from celery_dblock.util.units import MILLISECOND, SECOND
 
 HOST = socket.gethostname()
 

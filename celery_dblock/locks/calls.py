@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from celery_dblock.locks.state import Holder
-from celery_dblock.units import HOUR, MINUTE, Rate
+from celery_dblock.util.units import HOUR, MINUTE, Rate
 
 _MOST_HOLDERS = 1000
 

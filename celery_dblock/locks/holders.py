@@ -5,7 +5,7 @@ from typing import Literal
 
 from celery_dblock.locks import turns
 from celery_dblock.locks.state import LINGER, Ending, Holder, LockState, Ousted
-from celery_dblock.units import HOUR
+from celery_dblock.util.units import HOUR
 
 Outcome = Literal["result", "handed on", "unfinished"]
 """How an attempt ended. Only an unfinished one leaves work for a copy of its message."""

@@ -5,15 +5,16 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from celery_dblock import jitter, signals
+from celery_dblock import signals
 from celery_dblock.errors import LeaseLost, StoreUnavailable
 from celery_dblock.locks import holders
 from celery_dblock.locks.calls import Grant
 from celery_dblock.locks.state import LINGER, PREFIX, LockState, change_lock
 from celery_dblock.stores.base import Record
 from celery_dblock.stores.store import CLOCK_ERROR, Store
-from celery_dblock.threads import Bell, chores, heartbeat
-from celery_dblock.units import SECOND
+from celery_dblock.util import jitter
+from celery_dblock.util.threads import Bell, chores, heartbeat
+from celery_dblock.util.units import SECOND
 
 _KEEP_TRYING = 300.0
 _A_MOMENT = 0.5

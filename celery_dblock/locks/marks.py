@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from celery_dblock.locks.calls import Call, Limits, Refusal
 from celery_dblock.locks.state import Burst, LockState, Mark
-from celery_dblock.units import MINUTE
+from celery_dblock.util.units import MINUTE
 
 _LATE = MINUTE
 """How long after it is due a call that stands in for others is still counted on."""

@@ -11,8 +11,8 @@ from celery_dblock.locks.calls import Call, Limits, Refusal, parse_concurrency
 from celery_dblock.locks.lease import Lease
 from celery_dblock.settings import checked, parse_ttl
 from celery_dblock.stores.connect import store_for
-from celery_dblock.text import shorten
-from celery_dblock.units import Duration, parse_duration, parse_rate
+from celery_dblock.util.text import shorten
+from celery_dblock.util.units import Duration, parse_duration, parse_rate
 
 
 @contextmanager

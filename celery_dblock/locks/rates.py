@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from celery_dblock.locks.state import Window
-from celery_dblock.units import MILLISECOND, Rate
+from celery_dblock.util.units import MILLISECOND, Rate
 
 _BUCKETS = 50
 _MOST_WINDOWS = 4

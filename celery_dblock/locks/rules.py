@@ -4,7 +4,7 @@ from celery_dblock.locks import marks, rates, turns
 from celery_dblock.locks.calls import Call, Grant, Obstacle, Refusal
 from celery_dblock.locks.holders import oust
 from celery_dblock.locks.state import Holder, LockState, Start
-from celery_dblock.units import MILLISECOND
+from celery_dblock.util.units import MILLISECOND
 
 _MOMENT = 20 * MILLISECOND
 

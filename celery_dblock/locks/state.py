@@ -6,9 +6,9 @@ Times are microseconds by the store's clock. A later release may add parts, but 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from celery_dblock.stores.drafts import Draft
+from celery_dblock.stores.rules import Draft
 from celery_dblock.stores.store import Data, Store
-from celery_dblock.units import HOUR
+from celery_dblock.util.units import HOUR
 
 T = TypeVar("T")
 

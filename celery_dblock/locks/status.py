@@ -7,7 +7,7 @@ from datetime import datetime
 from celery_dblock.locks import holders, rates
 from celery_dblock.locks.state import PREFIX, LockState, change_lock
 from celery_dblock.stores.store import Store
-from celery_dblock.units import Rate, to_datetime
+from celery_dblock.util.units import Rate, to_datetime
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from celery_dblock.locks import rates
 from celery_dblock.locks.calls import Call, Limits, Turn
 from celery_dblock.locks.state import Holder, Line, LockState
-from celery_dblock.units import MILLISECOND, SECOND
+from celery_dblock.util.units import MILLISECOND, SECOND
 
 NEARLY = 250 * MILLISECOND
 """A call this close to its turn waits in place."""

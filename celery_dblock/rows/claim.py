@@ -10,11 +10,11 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 
-from celery_dblock import jitter
 from celery_dblock.errors import ConfigurationError
 from celery_dblock.rows import locking
 from celery_dblock.rows.queries import bracketed, table_of
-from celery_dblock.sql_errors import is_contention
+from celery_dblock.util import jitter
+from celery_dblock.util.sql_errors import is_contention
 
 _METHODS = {
     "mysql": locking.on_mysql,

@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
-from celery_dblock.units import MINUTE
+from celery_dblock.util.units import MINUTE
 
 GRACE = MINUTE
 """How long an expired record stays. Its version keeps a slow writer from taking the next one backwards."""

@@ -5,16 +5,16 @@ import logging
 
 from celery import Celery
 
-from celery_dblock import logs, metrics
 from celery_dblock.errors import ConfigurationError, StoreUnavailable
 from celery_dblock.settings import Settings, read_settings
 from celery_dblock.stores.base import Backend
-from celery_dblock.stores.choice import default_store
+from celery_dblock.stores.default import default_store
 from celery_dblock.stores.memory import MemoryBackend
 from celery_dblock.stores.pruning import keep_pruned
 from celery_dblock.stores.store import Store
 from celery_dblock.stores.urls import kind_of, plain, redact
-from celery_dblock.units import SECOND
+from celery_dblock.telemetry import logs, metrics
+from celery_dblock.util.units import SECOND
 
 _FIRST_CONTACT = 3.0
 
@@ -44,11 +44,11 @@ def _backend(app: Celery, settings: Settings) -> Backend:
     options, timeout = {**borrowed, **settings.backend_options}, settings.timeout / SECOND
     kind = kind_of(url)
     if kind == "redis":
-        from celery_dblock.stores.redis import RedisBackend
+        from celery_dblock.stores.redis.backend import RedisBackend
 
         return RedisBackend(plain(url), options, timeout)
     if kind == "sql":
-        from celery_dblock.stores.sql import SqlBackend
+        from celery_dblock.stores.sql.backend import SqlBackend
 
         return SqlBackend(plain(url), options, settings.table, settings.create_table, timeout)
     if kind == "memory":

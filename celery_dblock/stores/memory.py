@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from celery_dblock.stores.base import NO_RECORD, Backend, Link, Page, Reading, Record
-from celery_dblock.threads import native
+from celery_dblock.util.threads import native
 
 
 class MemoryBackend(Backend, Link):

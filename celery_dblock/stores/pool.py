@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from celery_dblock.stores.base import Backend, Link
-from celery_dblock.threads import Timer, native
+from celery_dblock.util.threads import Timer, native
 
 T = TypeVar("T")
 

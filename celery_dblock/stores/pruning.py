@@ -5,12 +5,12 @@ import itertools
 import time
 import weakref
 
-from celery_dblock import jitter
 from celery_dblock.errors import StoreUnavailable
 from celery_dblock.stores.base import GRACE
 from celery_dblock.stores.store import Data, Store
-from celery_dblock.threads import chores
-from celery_dblock.units import MINUTE, SECOND
+from celery_dblock.util import jitter
+from celery_dblock.util.threads import chores
+from celery_dblock.util.units import MINUTE, SECOND
 
 EVERY = 5 * MINUTE
 _BATCH = 50

@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-from celery_dblock import jitter, signals
+from celery_dblock import signals
 from celery_dblock.errors import ConfigurationError, Contended, StoreUnavailable
 from celery_dblock.settings import Settings
 from celery_dblock.stores.base import GRACE, NO_RECORD, Backend, Link, Record
-from celery_dblock.stores.crowds import Crowds
+from celery_dblock.stores.contention import Crowds
 from celery_dblock.stores.pool import LostRace, Pool
-from celery_dblock.text import json_encoder, to_bytes
-from celery_dblock.units import MILLISECOND, SECOND
+from celery_dblock.util import jitter
+from celery_dblock.util.text import json_encoder, to_bytes
+from celery_dblock.util.units import MILLISECOND, SECOND
 
 T = TypeVar("T")
 Data = dict[str, Any]

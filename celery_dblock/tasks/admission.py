@@ -15,7 +15,7 @@ from celery_dblock.stores.connect import store_for
 from celery_dblock.stores.store import Store
 from celery_dblock.tasks import messages, outages, results, slot_check
 from celery_dblock.tasks.options import Options
-from celery_dblock.units import HOUR, SECOND, to_moment
+from celery_dblock.util.units import HOUR, SECOND, to_moment
 
 _RESULT_LAG = 5 * SECOND
 """How long after its release a finished attempt may take to store its result."""

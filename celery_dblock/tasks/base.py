@@ -16,7 +16,7 @@ from celery_dblock.stores.connect import store_for
 from celery_dblock.tasks import guard
 from celery_dblock.tasks.options import Options, read_options
 from celery_dblock.tasks.publish import publish
-from celery_dblock.units import Duration
+from celery_dblock.util.units import Duration
 
 
 class LockedTask(Task):

@@ -10,7 +10,7 @@ from celery.exceptions import Ignore, Reject, Retry
 
 from celery_dblock.locks.holders import Outcome
 from celery_dblock.locks.lease import Holding
-from celery_dblock.threads import chores
+from celery_dblock.util.threads import chores
 
 _RESENT = "_dblock_resent"
 """Set on a request whose body has sent the same attempt again. That message is to run, though it looks like a copy."""

@@ -12,7 +12,7 @@ from typing import Any
 from kombu.utils.json import JSONEncoder
 
 from celery_dblock.errors import ConfigurationError
-from celery_dblock.text import digest, json_encoder, shorten
+from celery_dblock.util.text import digest, json_encoder, shorten
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 # Text that reads as no other JSON value needs no quotes, which keeps keys easy to type.

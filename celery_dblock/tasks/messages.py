@@ -14,10 +14,12 @@ from celery.exceptions import Ignore, Reject, TaskRevokedError
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu.exceptions import OperationalError
 
-from celery_dblock import jitter, logs, signals
-from celery_dblock.broker import confirming_producer
+from celery_dblock import signals
 from celery_dblock.errors import TaskDropped
 from celery_dblock.tasks import results
+from celery_dblock.telemetry import logs
+from celery_dblock.util import jitter
+from celery_dblock.util.broker import confirming_producer
 
 NOTES = "dblock_notes"
 """The header in which a waiting call carries what it has been told. Its retries start afresh."""

@@ -10,7 +10,7 @@ from celery_dblock.errors import ConfigurationError
 from celery_dblock.locks.calls import Limits, parse_concurrency
 from celery_dblock.settings import checked, one_of, parse_on_store_error, parse_ttl, read_settings, suggestion
 from celery_dblock.tasks.keys import KeyMaker
-from celery_dblock.units import parse_duration, parse_rate
+from celery_dblock.util.units import parse_duration, parse_rate
 
 
 def _parse_name(value: object) -> str:

@@ -1,8 +1,8 @@
 """What a call does when the store gives it no answer."""
 
-from celery_dblock import jitter
 from celery_dblock.errors import Contended, StoreUnavailable
-from celery_dblock.units import SECOND
+from celery_dblock.util import jitter
+from celery_dblock.util.units import SECOND
 
 
 def choice(error: StoreUnavailable, on_store_error: str) -> str:

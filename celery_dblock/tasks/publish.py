@@ -10,7 +10,6 @@ from celery import uuid
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
 from celery_dblock.beat.headers import SLOT
-from celery_dblock.broker import confirming_producer
 from celery_dblock.errors import StoreUnavailable
 from celery_dblock.locks import acquiring, marks
 from celery_dblock.locks.calls import Refusal
@@ -20,7 +19,8 @@ from celery_dblock.stores.connect import store_for
 from celery_dblock.stores.store import Store
 from celery_dblock.tasks import endings, guard, messages, results
 from celery_dblock.tasks.options import Options
-from celery_dblock.units import SECOND
+from celery_dblock.util.broker import confirming_producer
+from celery_dblock.util.units import SECOND
 
 Send = Callable[..., Any]
 

@@ -7,13 +7,13 @@ from typing import Any
 from celery.app.task import Context
 from celery.exceptions import Ignore
 
-from celery_dblock import logs
 from celery_dblock.beat import ledger
 from celery_dblock.beat.headers import ENTRY, SLOT, TOKEN
 from celery_dblock.errors import ConfigurationError, StoreUnavailable
 from celery_dblock.stores.connect import store_for
 from celery_dblock.tasks import messages, outages
-from celery_dblock.units import SECOND, to_moment
+from celery_dblock.telemetry import logs
+from celery_dblock.util.units import SECOND, to_moment
 
 
 def check(task: Any, request: Context, on_store_error: str | None = None) -> None:

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from celery_dblock import TaskDropped
-from celery_dblock.units import SECOND
+from celery_dblock.util.units import SECOND
 from tests.compat.released import python_path
 from tests.support.beats import FAULTS, assert_each_slot_runs_once, every, inject
 from tests.support.processes import wait_for

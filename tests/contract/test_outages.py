@@ -14,7 +14,7 @@ from celery_dblock.locks.calls import Call, Limits
 from celery_dblock.locks.lease import change_later
 from celery_dblock.locks.status import locks_in_force
 from celery_dblock.stores.connect import store_for
-from celery_dblock.threads import heartbeat
+from celery_dblock.util.threads import heartbeat
 from tests.support.processes import free_port, wait_for
 from tests.support.proxy import WRITE
 

@@ -7,7 +7,7 @@ import pytest
 from celery_dblock import LockBusy, SingletonTask
 from celery_dblock.stores import store as store_module
 from celery_dblock.stores.connect import store_for
-from celery_dblock.units import MINUTE
+from celery_dblock.util.units import MINUTE
 from tests.support.proxy import WRITE
 from tests.support.racing import as_task
 

@@ -7,11 +7,11 @@ import time
 import pytest
 
 from celery_dblock import ConfigurationError, LockBusy, lock
-from celery_dblock.stores import crowds, pruning
+from celery_dblock.stores import contention, pruning
 from celery_dblock.stores.base import Record
 from celery_dblock.stores.connect import store_for
 from celery_dblock.stores.store import Store
-from celery_dblock.units import DAY, HOUR, SECOND
+from celery_dblock.util.units import DAY, HOUR, SECOND
 from tests.support.processes import wait_for
 from tests.support.racing import app_on, race
 from tests.support.servers import REAL_STORES, SQL_SERVERS
@@ -118,7 +118,7 @@ def test_a_writer_that_lost_a_race_gives_way_before_its_next_write(app, monkeypa
             rival.update("key", add_one)
         return add_one(data, now)
 
-    monkeypatch.setattr(crowds, "_MEMORY", 3600)
+    monkeypatch.setattr(contention, "_MEMORY", 3600)
     monkeypatch.setattr(store._crowds, "pause", lambda key: pauses.append(key) or 0)
     store.update("key", interrupted)
     assert (store.read("other")[0], len(pauses)) == ({}, 3)

@@ -8,7 +8,7 @@ from celery.exceptions import TaskRevokedError
 from kombu.exceptions import OperationalError
 
 from celery_dblock import LockBusy, TaskDropped
-from celery_dblock.units import SECOND
+from celery_dblock.util.units import SECOND
 from tests.support.processes import free_port, wait_for
 from tests.support.project import job
 

@@ -115,4 +115,10 @@ def test_an_unrelated_celery_command_loads_next_to_nothing():
     script = "import sys, celery.bin.celery; print(*sorted(m for m in sys.modules if m.startswith(PREFIXES)))"
     script = script.replace("PREFIXES", "('celery_dblock', 'sqlalchemy', 'redis', 'rich', 'pymysql', 'psycopg')")
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120).split()
-    assert loaded == ["celery_dblock", "celery_dblock.cli", "celery_dblock.errors", "celery_dblock.worker"]
+    assert loaded == [
+        "celery_dblock",
+        "celery_dblock.cli",
+        "celery_dblock.errors",
+        "celery_dblock.worker",
+        "celery_dblock.worker.patches",
+    ]

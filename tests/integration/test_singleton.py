@@ -10,7 +10,7 @@ import pytest
 from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostError
 
 from celery_dblock import ConfigurationError, TaskDropped, lock
-from celery_dblock.units import SECOND
+from celery_dblock.util.units import SECOND
 from tests.support.processes import wait_for
 from tests.support.project import in_processes, job
 from tests.support.servers import REAL_STORES

@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 
-from celery_dblock.threads import Timer
+from celery_dblock.util.threads import Timer
 from tests.support.racing import race
 
 
@@ -25,7 +25,7 @@ def test_under_gevent_a_background_job_can_wait_for_a_lock_of_the_main_thread():
     script = """
 from gevent import monkey; monkey.patch_all()
 import threading, time
-from celery_dblock.threads import heartbeat
+from celery_dblock.util.threads import heartbeat
 mutex, seen = threading.Lock(), []
 with mutex:
     heartbeat.set(lambda: seen.append("waiting") or seen.append(mutex.acquire()), 0)

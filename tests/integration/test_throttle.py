@@ -6,7 +6,7 @@ import time
 import pytest
 from celery.exceptions import TaskRevokedError
 
-from celery_dblock.units import SECOND
+from celery_dblock.util.units import SECOND
 from tests.support.processes import wait_for
 from tests.support.project import job
 

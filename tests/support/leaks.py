@@ -18,7 +18,7 @@ from celery.utils.dispatch import Signal
 import celery_dblock
 from celery_dblock import signals
 from celery_dblock.stores import pool
-from celery_dblock.threads import chores, heartbeat
+from celery_dblock.util.threads import chores, heartbeat
 from tests.support.processes import wait_for
 
 _WATCHED = ("celery_dblock", "celery", "kombu", "redis")

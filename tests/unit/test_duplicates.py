@@ -2,7 +2,7 @@
 
 from celery_dblock.locks import holders
 from celery_dblock.locks.calls import Grant, Limits
-from celery_dblock.units import HOUR, MILLISECOND, SECOND
+from celery_dblock.util.units import HOUR, MILLISECOND, SECOND
 from tests.support.one_key import Key
 
 

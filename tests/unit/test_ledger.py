@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from celery_dblock.beat import ledger
 from celery_dblock.beat.entries import entry_of
-from celery_dblock.units import DAY, HOUR, MINUTE, SECOND
+from celery_dblock.util.units import DAY, HOUR, MINUTE, SECOND
 from tests.support.racing import app_on
 
 MIDNIGHT = 20_000 * DAY

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from celery_dblock.locks import holders
 from celery_dblock.locks.calls import Grant, Limits
-from celery_dblock.units import HOUR, MILLISECOND, MINUTE, SECOND, Rate
+from celery_dblock.util.units import HOUR, MILLISECOND, MINUTE, SECOND, Rate
 from tests.support.one_key import Key
 
 limits = st.builds(

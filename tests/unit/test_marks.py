@@ -2,7 +2,7 @@
 
 from celery_dblock.locks import marks
 from celery_dblock.locks.calls import Grant, Limits
-from celery_dblock.units import HOUR, MILLISECOND, MINUTE, SECOND
+from celery_dblock.util.units import HOUR, MILLISECOND, MINUTE, SECOND
 from tests.support.one_key import Key
 
 

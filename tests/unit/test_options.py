@@ -8,7 +8,7 @@ from celery import Celery
 import celery_dblock
 from celery_dblock import ConfigurationError, LockBusy, SingletonTask, TaskDropped, ThrottledTask, lock
 from celery_dblock.stores.connect import store_for
-from celery_dblock.units import SECOND
+from celery_dblock.util.units import SECOND
 from tests.support.racing import as_task
 
 pytestmark = pytest.mark.oldest

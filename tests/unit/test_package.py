@@ -8,7 +8,7 @@ from celery_dblock import signals
 from celery_dblock.settings import Settings
 from tests.support.project import ROOT
 
-LAYERS = [{"__init__", "cli", "testing"}, {"worker"}, {"tasks"}, {"beat"}, {"locks"}, {"stores"}, {"rows"}]
+LAYERS = [{"__init__", "cli", "testing"}, {"worker"}, {"tasks"}, {"beat"}, {"locks"}, {"stores"}]
 
 
 def depth(part):

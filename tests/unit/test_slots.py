@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from celery_dblock import ConfigurationError
 from celery_dblock.beat.slots import UserWritten, timetable_of
-from celery_dblock.units import DAY, MINUTE, SECOND, to_datetime, to_moment
+from celery_dblock.util.units import DAY, MINUTE, SECOND, to_datetime, to_moment
 
 pytestmark = pytest.mark.oldest
 

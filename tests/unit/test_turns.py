@@ -7,7 +7,7 @@ import pytest
 
 from celery_dblock.locks import turns
 from celery_dblock.locks.calls import Grant, Limits
-from celery_dblock.units import MILLISECOND, SECOND, Rate
+from celery_dblock.util.units import MILLISECOND, SECOND, Rate
 from tests.support.one_key import Key
 
 

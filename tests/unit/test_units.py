@@ -2,7 +2,7 @@ from datetime import timedelta
 
 import pytest
 
-from celery_dblock.units import DAY, HOUR, MINUTE, SECOND, parse_duration, parse_rate
+from celery_dblock.util.units import DAY, HOUR, MINUTE, SECOND, parse_duration, parse_rate
 
 
 @pytest.mark.parametrize(

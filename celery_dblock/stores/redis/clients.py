@@ -12,8 +12,8 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from celery_dblock.errors import ConfigurationError
-from celery_dblock.stores.redis_urls import parse_redis_url
-from celery_dblock.threads import within
+from celery_dblock.stores.redis.urls import parse_redis_url
+from celery_dblock.util.threads import within
 
 Values = list[tuple[bytes, bytes | None]]
 

@@ -11,11 +11,11 @@ from sqlalchemy.dialects import mysql
 from sqlalchemy.exc import DBAPIError, IntegrityError, SQLAlchemyError
 from sqlalchemy.schema import CreateTable
 
-from celery_dblock.sql_errors import is_contention
 from celery_dblock.stores.base import NO_RECORD, PAGE, Backend, Link, Page, Reading, Record
-from celery_dblock.stores.sql_sessions import Session, SessionFactory
+from celery_dblock.stores.sql.sessions import Session, SessionFactory
 from celery_dblock.stores.urls import redact, secrets_of
-from celery_dblock.threads import within
+from celery_dblock.util.sql_errors import is_contention
+from celery_dblock.util.threads import within
 
 # Microseconds since 1970, whatever the session's time zone, and safe under statement replication.
 _MYSQL_CLOCK = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"

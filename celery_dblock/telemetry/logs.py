@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from celery_dblock import signals
-from celery_dblock.text import printable
+from celery_dblock.util.text import printable
 
 logger = logging.getLogger("celery_dblock")
 

@@ -14,9 +14,9 @@ import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError, NoSuchModuleError, SQLAlchemyError
 
 from celery_dblock.errors import ConfigurationError
-from celery_dblock.sql_errors import is_contention
 from celery_dblock.stores.urls import redact
-from celery_dblock.threads import native, watchdog
+from celery_dblock.util.sql_errors import is_contention
+from celery_dblock.util.threads import native, watchdog
 
 Answer = tuple[Sequence[Any], int]
 """A statement's rows, and the number of rows that it changed."""

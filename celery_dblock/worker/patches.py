@@ -43,13 +43,13 @@ def adopt_all(app: Any) -> None:
 
 
 def _on_worker_init(sender: Any, **_: Any) -> None:
-    from celery_dblock.tasks import startup
+    from celery_dblock.worker import bootstep as startup
 
     adopt_all(sender.app)
     startup.prepare(sender.app)
 
 
 def _on_child_init(sender: Any, **_: Any) -> None:
-    from celery_dblock.tasks import startup
+    from celery_dblock.worker import bootstep as startup
 
     startup.prepare_spawned_child(current_app._get_current_object(), sender)

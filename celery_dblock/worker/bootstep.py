@@ -8,11 +8,12 @@ from celery import Celery, bootsteps, signals
 from celery.app.trace import build_tracer
 from celery.utils.imports import symbol_by_name
 
-from celery_dblock import logs
 from celery_dblock.beat.headers import TOKEN
 from celery_dblock.stores.connect import announce, store_for
-from celery_dblock.tasks import messages, parent, slot_check
+from celery_dblock.tasks import messages, slot_check
 from celery_dblock.tasks.base import LockedTask, SingletonTask
+from celery_dblock.telemetry import logs
+from celery_dblock.worker import request as parent
 
 
 def locked_tasks(app: Celery) -> Iterator[LockedTask]:

@@ -7,10 +7,10 @@ from typing import Any
 
 from celery import Celery, beat
 
-from celery_dblock import logs
 from celery_dblock.beat.entries import Entry, entry_of
 from celery_dblock.beat.ledger import Claim
 from celery_dblock.stores.connect import store_for
+from celery_dblock.telemetry import logs
 
 Complain = Callable[[str, str], object]
 """Is given an entry's name, and a sentence on what is wrong with it."""

@@ -21,11 +21,12 @@ from django_celery_beat.models import ClockedSchedule, PeriodicTask, PeriodicTas
 from django_celery_beat.schedulers import ModelEntry
 from kombu.utils.json import loads
 
-from celery_dblock import jitter, logs
 from celery_dblock.beat import entries, ledger
-from celery_dblock.beat.definitions import Complain, Definitions
 from celery_dblock.beat.entries import Entry
-from celery_dblock.units import to_datetime, to_moment
+from celery_dblock.beat.sources.base import Complain, Definitions
+from celery_dblock.telemetry import logs
+from celery_dblock.util import jitter
+from celery_dblock.util.units import to_datetime, to_moment
 
 # For edits that bypass the models' save(), and so leave no trace in PeriodicTasks.
 _FULL_RELOAD_EVERY = 60.0

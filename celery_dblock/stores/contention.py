@@ -6,7 +6,7 @@ remembers how crowded a key was, and gives way before its next write too.
 
 import time
 
-from celery_dblock import jitter
+from celery_dblock.util import jitter
 
 _SHORTEST, _LONGEST = 0.002, 0.5
 _MEMORY = 2.0

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
-from celery_dblock.logs import logger
+from celery_dblock.telemetry.logs import logger
 
 T = TypeVar("T")
 Job = Callable[[], object]

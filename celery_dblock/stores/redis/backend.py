@@ -8,10 +8,10 @@ import redis.exceptions
 
 from celery_dblock.errors import ConfigurationError
 from celery_dblock.stores.base import GRACE, NO_RECORD, PAGE, Backend, Link, Page, Reading, Record
-from celery_dblock.stores.redis_clients import Client, ClientFactory, Script
+from celery_dblock.stores.redis.clients import Client, ClientFactory, Script
 from celery_dblock.stores.urls import redact, secrets_of
-from celery_dblock.text import to_bytes
-from celery_dblock.threads import within
+from celery_dblock.util.text import to_bytes
+from celery_dblock.util.threads import within
 
 # The argument is empty for a read. For a swap it has the lifetime, the version expected, the bounds on the clock, and
 # the new value. The reply is the time if the swap won, and otherwise the time and the record. Lua's own conversion to

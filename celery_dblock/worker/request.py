@@ -15,7 +15,7 @@ from celery_dblock.locks.acquiring import HOST
 from celery_dblock.locks.lease import change_later
 from celery_dblock.stores.connect import store_for
 from celery_dblock.tasks import messages
-from celery_dblock.threads import chores
+from celery_dblock.util.threads import chores
 
 _LONGEST_DYING = 60.0
 

@@ -1,0 +1,1 @@
+"""The store on MySQL, MariaDB, PostgreSQL and SQLite."""

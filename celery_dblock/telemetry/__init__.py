@@ -1,0 +1,1 @@
+"""Logs and metrics. Both listen to the signals in `celery_dblock.signals`."""

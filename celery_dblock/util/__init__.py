@@ -1,0 +1,1 @@
+"""Helpers that know nothing of locks: time units, text, threads and connections."""

@@ -1,0 +1,1 @@
+"""What happens in a worker's main process, and the patches that fit this package into Celery."""
