@@ -28,7 +28,7 @@ __all__ = [
     "lock",
 ]
 
-# Every celery command imports this package, and most need none of these.
+# Every celery command imports this package, and most need none of these. So each is imported on first use.
 _LAZY = {
     "Lease": "locks.lease",
     "LockStatus": "locks.status",

@@ -1,4 +1,4 @@
-"""The ``dblock_*`` settings of one app, checked."""
+"""Reads and checks an app's ``dblock_*`` settings."""
 
 import difflib
 import os
@@ -8,16 +8,19 @@ from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
 from celery import Celery
+from celery.app.utils import Settings as CelerySettings
 
 from celery_dblock.errors import ConfigurationError
 from celery_dblock.util.units import SECOND, parse_duration
 
 T = TypeVar("T")
 
+_TABLE_NAME = r"(\w{1,63}\.)?\w{1,63}"
+
 
 @dataclass(frozen=True)
 class Settings:
-    """Durations are in microseconds."""
+    """Each field is a setting without its prefix. Durations are in microseconds."""
 
     backend: str | None
     backend_options: Mapping[str, Any]
@@ -35,17 +38,17 @@ def read_settings(app: Celery) -> Settings:
     conf = app.conf
     _reject_unknown(conf)
 
-    def setting(name: str, default: object, parse: Callable[[Any], T]) -> T:
+    def setting(name: str, default: object, parse: Callable[[object], T]) -> T:
         value = conf.get(f"dblock_{name}")
-        # The first two may hold passwords.
+        # The URL and its options may hold passwords, so an error must not show them.
         shown = f"dblock_{name}" if name.startswith("backend") else f"dblock_{name}={value!r}"
         return checked(shown, default if value is None else value, parse)
 
     return Settings(
         backend=os.environ.get("CELERY_DBLOCK_BACKEND") or setting("backend", "", _of_type(str, "a URL")) or None,
         backend_options=setting("backend_options", {}, _of_type(dict, "a dict")),
-        namespace=setting("namespace", "", _matching(r"[^\n]{0,64}", "text of at most 64 characters")),
-        table=setting("table", "celery_dblock", _matching(r"(\w{1,63}\.)?\w{1,63}", "a plain name, or schema.name")),
+        namespace=setting("namespace", "", _of_type(str, "text of at most 64 characters", r"[^\n]{0,64}")),
+        table=setting("table", "celery_dblock", _of_type(str, "a plain name, or schema.name", _TABLE_NAME)),
         create_table=setting("create_table", True, _of_type(bool, "True or False")),
         ttl=setting("ttl", 60, parse_ttl),
         timeout=setting("timeout", 5, parse_duration),
@@ -55,8 +58,8 @@ def read_settings(app: Celery) -> Settings:
     )
 
 
-def checked(shown: str, value: object, parse: Callable[[Any], T]) -> T:
-    """Parse a value, and turn the parser's remedy into an error that names what is wrong."""
+def checked(shown: str, value: object, parse: Callable[[object], T]) -> T:
+    """Parse a value. If that raises a ValueError, raise a `ConfigurationError` that starts with `shown` instead."""
     try:
         return parse(value)
     except ValueError as error:
@@ -87,25 +90,16 @@ parse_on_store_error = one_of("defer", "run", "fail")
 parse_catchup = one_of("latest", "all", "none")
 
 
-def _of_type(kind: type[T], wanted: str) -> Callable[[object], T]:
+def _of_type(kind: type[T], wanted: str, pattern: str | None = None) -> Callable[[object], T]:
     def parse(value: object) -> T:
-        if not isinstance(value, kind):
+        if not isinstance(value, kind) or (pattern and not re.fullmatch(pattern, str(value))):
             raise ValueError(f"give {wanted}")
         return value
 
     return parse
 
 
-def _matching(pattern: str, wanted: str) -> Callable[[object], str]:
-    def parse(value: object) -> str:
-        if not isinstance(value, str) or not re.fullmatch(pattern, value):
-            raise ValueError(f"give {wanted}")
-        return value
-
-    return parse
-
-
-def _reject_unknown(conf: Any) -> None:
+def _reject_unknown(conf: CelerySettings) -> None:
     known = [f"dblock_{field.name}" for field in fields(Settings)]
     prefix = (conf.prefix or "").lower()
     for key in conf:
@@ -114,8 +108,8 @@ def _reject_unknown(conf: Any) -> None:
             raise ConfigurationError(f"There is no setting {key}: {suggestion(name, known)}")
 
 
-def _visibility_timeout(conf: Any) -> int:
-    """How long the broker lets a worker keep a message before it takes it back."""
+def _visibility_timeout(conf: CelerySettings) -> int:
+    """Return how long a worker may keep a message before the broker delivers it again."""
     seconds = (conf.broker_transport_options or {}).get("visibility_timeout")
     # Half an hour is the default of SQS, and of RabbitMQ's consumer timeout. Redis has an hour.
     default = 3600 if str(conf.broker_write_url).startswith(("redis", "sentinel", "valkey")) else 1800

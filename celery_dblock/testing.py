@@ -2,21 +2,22 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import Any
 
 import pytest
 
 from celery_dblock.errors import ConfigurationError
-from celery_dblock.locks import acquiring
-from celery_dblock.locks.calls import Call, Limits, Refusal
-from celery_dblock.locks.lease import Holding, Lease
+from celery_dblock.locks.acquisition import acquire, as_error, random_id
+from celery_dblock.locks.lease import Lease
+from celery_dblock.locks.renewal import LeaseKeeper
+from celery_dblock.policy.model import Attempt, Limits, Outcome
 from celery_dblock.settings import checked
 from celery_dblock.stores import connect
 from celery_dblock.stores.base import Reading, Record
 from celery_dblock.stores.memory import MemoryBackend
+from celery_dblock.tasks.options import options_of
 from celery_dblock.util.threads import heartbeat
-from celery_dblock.util.units import LONGEST, SECOND, parse_duration
+from celery_dblock.util.units import LONGEST, SECOND, Duration, parse_duration
 
 __all__ = ["LockTester", "dblock"]
 
@@ -32,54 +33,85 @@ class _StoppedClockBackend(MemoryBackend):
         return self.time
 
     def swap(self, key: bytes, version: int, new: Record, earliest: int, latest: int) -> int | Reading:
-        # Versions only grow, and a clock that fell behind them would cut the next interval short.
+        # Each write's version is a microsecond later. The clock must keep up, or the next interval would end early.
         self.time = max(self.time, new.version)
         return super().swap(key, version, new, earliest, max(latest, self.time))
 
     def sleep(self, seconds: float) -> None:
         self.time += round(seconds * SECOND)
-        # In that much real time, the heartbeat would have renewed what is still running.
+        # If that much real time had passed, the heartbeat would have renewed the leases of running calls.
         for job in heartbeat.jobs():
-            if isinstance(holding := getattr(job, "__self__", None), Holding):
-                holding.renew()
+            if isinstance(keeper := getattr(job, "__self__", None), LeaseKeeper):
+                keeper.renew()
 
 
 class LockTester:
-    """Controls the store that every app uses during one test. Its clock moves only when told, or when a call waits."""
+    """Controls the store that every app uses during one test. The `dblock` fixture gives you one.
+
+    The store's clock moves only when you advance it, or when a call waits.
+
+    Example::
+
+        def test_a_second_call_is_dropped(dblock: LockTester):
+            with dblock.hold(sync, "acme"):
+                assert sync.apply(["acme"]).state == "REVOKED"
+    """
 
     def __init__(self) -> None:
         self._backend = _StoppedClockBackend()
 
-    def advance(self, duration: float | timedelta | str) -> None:
-        """Move the store's clock forward."""
+    def advance(self, duration: Duration) -> None:
+        """Move the store's clock forward.
+
+        Args:
+            duration: Seconds, a timedelta, or text such as "10m".
+
+        Example::
+
+            dblock.advance("10m")
+        """
         length = checked(f"advance({duration!r})", duration, lambda value: parse_duration(value, least=0))
         self._backend.sleep(length / SECOND)
 
     @contextmanager
     def hold(self, task: Any, /, *args: Any, **kwargs: Any) -> Iterator[Lease]:
-        """Hold the lock as a running call with these arguments would, but using up none of its interval or rate."""
+        """Hold a task's lock as a running call would, but without using up its interval or rate.
+
+        Args:
+            task: A locked task.
+            args, kwargs: The arguments of the call, from which its key is made.
+
+        Example::
+
+            with dblock.hold(sync, "acme"):
+                assert sync.lock_status("acme").holders
+        """
         if not hasattr(task, "lock_status"):
             raise ConfigurationError(f"{task!r} takes no lock: give it base=SingletonTask or base=ThrottledTask")
-        key = task._options.keys(args, kwargs)
-        limits = Limits(concurrency=task._options.limits.concurrency, ttl=LONGEST)
-        owner = acquiring.new_owner()
-        holding = acquiring.try_once(
-            connect.store_for(task.app), key, Call(limits, "drop", owner, f"held-{owner}", counts=False), task
-        )
-        if isinstance(holding, Refusal):
-            raise acquiring.busy(key, holding)
+        # What ``@app.task`` returns is a proxy, and the app has the task itself.
+        options, task_id = options_of(task := task.app.tasks[task.name]), f"held-{random_id()}"
+        key, limits = options.keys(args, kwargs), Limits(concurrency=options.limits.concurrency, ttl=LONGEST)
+        attempt = Attempt(limits, "drop", task_id, task_id, counts_as_start=False)
+        if not isinstance(answer := acquire(connect.store_for(task.app), key, attempt, task), LeaseKeeper):
+            raise as_error(key, answer)
         try:
-            yield Lease(holding)
+            yield Lease(answer)
         finally:
-            holding.release("result")
+            answer.release(Outcome.RESULT)
 
 
 @pytest.fixture
 def dblock() -> Iterator[LockTester]:
-    """Gives every Celery app a fresh memory store, whatever its settings say."""
-    tester, before = LockTester(), connect.stand_in
-    connect.stand_in = tester._backend
+    """Give every Celery app a fresh memory store for one test, whatever its settings say, and yield a `LockTester`.
+
+    Example::
+
+        def test_it_runs(dblock):
+            assert sync.apply(["acme"]).state == "SUCCESS"
+    """
+    tester, before = LockTester(), connect.test_backend
+    connect.test_backend = tester._backend
     try:
         yield tester
     finally:
-        connect.stand_in = before
+        connect.test_backend = before

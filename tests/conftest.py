@@ -122,5 +122,5 @@ def _leaves_nothing_behind(leaks):
     """Fails a test that would change the ones after it. It is torn down after the test's other fixtures."""
     yield
     close_stores()
-    logs._reminded.clear()
+    logs._last_logged.clear()
     assert leaks.find() == [], "the test left these behind"

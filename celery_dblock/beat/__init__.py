@@ -1,4 +1,4 @@
-"""Which slot is due, and who sends it."""
+"""Replicated beat: which slots are due, and which replica sends each. Start with `scheduler`."""
 
 from celery_dblock.beat.scheduler import Scheduler
 

@@ -1,4 +1,4 @@
-"""Visits each entry when something may be due for it, so that an idle beat does next to nothing."""
+"""Visits each entry's record only when something may be due, so that an idle beat does next to nothing."""
 
 import heapq
 import itertools
@@ -13,9 +13,10 @@ from celery_dblock import signals
 from celery_dblock.beat import ledger
 from celery_dblock.beat.entries import Entry
 from celery_dblock.beat.sender import Sender, Unsendable
-from celery_dblock.beat.sources.base import Definitions
+from celery_dblock.beat.sources.base import Source
 from celery_dblock.errors import StoreUnavailable
 from celery_dblock.stores.base import Record
+from celery_dblock.stores.rules import as_rule
 from celery_dblock.stores.store import Store
 from celery_dblock.telemetry import logs
 from celery_dblock.util import jitter
@@ -28,10 +29,12 @@ _AFTER_TROUBLE = 1.0
 
 
 class Agenda:
-    def __init__(self, store: Store, sender: Sender, definitions: Definitions, scheduler: object) -> None:
+    """Keeps the entries in order of their next visit. A visit claims the due slots, sends them, and confirms them."""
+
+    def __init__(self, store: Store, sender: Sender, source: Source, scheduler: object) -> None:
         self._store = store
         self._sender = sender
-        self._definitions = definitions
+        self._source = source
         self._scheduler = scheduler
         self._entries: dict[str, Entry] = {}
         self._loaded: dict[str, float] = {}
@@ -42,12 +45,13 @@ class Agenda:
         self._is_first_load = True
 
     def load(self, current: Iterable[Entry]) -> None:
-        """Take up the entries as they now are. One that is unchanged must be the same object as before."""
+        """Replace the entries. An unchanged entry must be the same object as before."""
         now, gone = time.monotonic(), dict(self._entries)
         for entry in current:
             if (old := gone.pop(entry.name, None)) is entry:
                 continue
-            if old and not old.retired and (old.fingerprint, old.not_before) == (entry.fingerprint, entry.not_before):
+            has_same_slots = old and (old.fingerprint, old.not_before) == (entry.fingerprint, entry.not_before)
+            if old and has_same_slots and not old.is_removed:
                 entry.loaded_at, entry.is_new, entry.last_seen = old.loaded_at, old.is_new, old.last_seen
             else:
                 entry.is_new = not self._is_first_load
@@ -55,11 +59,11 @@ class Agenda:
             self._entries[entry.name] = entry
             self._plan(entry, now)
         for entry in gone.values():
-            entry.retired = True
+            entry.is_removed = True
         self._is_first_load = False
 
     def work(self, until: float) -> float:
-        """Visit what is due, for a limited time. Returns when there is more to do."""
+        """Visit the entries that are due, stopping at `until`. Returns the time at which there is more to do."""
         while self._heap and max(self._heap[0][0], self._paused_until) <= time.monotonic() < until:
             entry = heapq.heappop(self._heap)[2]
             if self._entries.get(entry.name) is not entry:
@@ -69,7 +73,7 @@ class Agenda:
             except StoreUnavailable:
                 self._pause(entry)
             except Exception as error:
-                self._definitions.report(entry.name, error)
+                self._source.report(entry.name, error)
                 self._plan(entry, time.monotonic() + 5 * _AFTER_TROUBLE)
         return max(self._heap[0][0], self._paused_until) if self._heap else math.inf
 
@@ -77,7 +81,7 @@ class Agenda:
         heapq.heappush(self._heap, (due, next(self._order), entry))
 
     def _pause(self, entry: Entry) -> None:
-        """The store or the broker is down, which is so for every entry."""
+        """Hold off all entries for a moment, because the store or the broker is down."""
         self._paused_until = time.monotonic() + jitter.around(_AFTER_TROUBLE) / 2
         self._plan(entry, time.monotonic())
 
@@ -89,8 +93,8 @@ class Agenda:
         if not entry.loaded_at:
             now = self._store.clock() or self._store.read(key)[1]
             entry.loaded_at = now - round((time.monotonic() - self._loaded[entry.name]) * SECOND)
-        # With two digits more, each of this visit's tokens is a UUID, and serves as its task's id.
-        rule = ledger.Ledger.rule(ledger.visit, entry, uuid()[:-2], can_send)
+        # The ledger adds two digits for each claim. That makes each token a whole UUID, which serves as the task id.
+        rule = as_rule(ledger.Ledger, ledger.visit, entry, uuid()[:-2], can_send)
         visit, record = self._store.update(key, rule, self._records.pop(entry.name, None))
         answered, entry.last_seen = time.monotonic(), visit.last
         _announce(entry, visit, self._scheduler)
@@ -98,35 +102,34 @@ class Agenda:
         failed = [claim for claim in visit.claims if not self._send(entry, claim, visit.now, answered)]
         if visit.claims:
             done = [claim for claim in visit.claims if claim not in failed]
-            record = self._store.update(key, ledger.Ledger.rule(ledger.settle, done, failed), record)[1]
+            record = self._store.update(key, as_rule(ledger.Ledger, ledger.confirm, done, failed), record)[1]
         self._records[entry.name] = record
-        if visit.is_over and not failed:
-            self._definitions.on_over(entry, visit.spent_on)
+        if visit.has_ended and not failed:
+            self._source.on_ended(entry, visit.one_off_slot)
 
-        wait = math.inf if visit.come_back is None else (visit.come_back - visit.now) / SECOND
+        wait = math.inf if visit.next_visit is None else (visit.next_visit - visit.now) / SECOND
         if failed:
             wait = 0
-        if entry.retired and wait == math.inf:
+        if entry.is_removed and wait == math.inf:
             del self._entries[entry.name], self._records[entry.name], self._loaded[entry.name]
         else:
             self._plan(entry, answered + min(wait, jitter.around(_LONGEST_SLEEP)))
 
     def _send(self, entry: Entry, claim: ledger.Claim, now: int, answered: float) -> bool:
-        """Tells whether the claim is dealt with."""
-        self._definitions.on_claimed(entry, claim)
+        """Returns False if the slot must be tried again."""
+        self._source.on_claimed(entry, claim)
         about = {"entry": entry.name, "slot": to_datetime(claim.slot)}
         try:
             task_id = self._sender.send(entry, claim.slot, claim.token)
         except Unsendable as error:
             message = f"Entry {entry.name} cannot be sent: {error}"
-            logs.remind(f"unsendable {entry.name}", logging.ERROR, "entry_unsendable", message, entry=entry.name)
+            logs.log_trouble(f"unsendable {entry.name}", logging.ERROR, "entry_unsendable", message, entry=entry.name)
             signals.slot_missed.send(self._scheduler, count=1, reason="unsendable", **about)
             return True
         if task_id is not None:
             lateness = (now - claim.slot) / SECOND + time.monotonic() - answered
-            signals.slot_sent.send(
-                self._scheduler, task_id=task_id, lateness=lateness, takeover=claim.attempt > 1, **about
-            )
+            takeover = claim.attempt > 1
+            signals.slot_sent.send(self._scheduler, task_id=task_id, lateness=lateness, takeover=takeover, **about)
         return task_id is not None
 
 
@@ -138,4 +141,4 @@ def _announce(entry: Entry, visit: ledger.Visit, scheduler: object) -> None:
             f"Entry {entry.name} was last sent to the queue {visit.other_queue}, not {entry.queue}. "
             "If another app shares this store, give each its own dblock_namespace"
         )
-        logs.remind(f"queue {entry.name}", logging.WARNING, "entry_shared", message, entry=entry.name)
+        logs.log_trouble(f"queue {entry.name}", logging.WARNING, "entry_shared", message, entry=entry.name)

@@ -1,4 +1,4 @@
-"""The instants at which a crontab matches, with clock changes treated as Debian's cron treats them."""
+"""Finds the instants at which a crontab matches. Clock changes are treated as Debian's cron treats them."""
 
 import bisect
 import functools
@@ -22,12 +22,12 @@ class Cron:
     days: tuple[int, ...]
     months: tuple[int, ...]
     fixed_time: bool
-    """A fixed time runs once, whatever the clock does. Others follow elapsed time."""
+    """True unless the minute or the hour starts with "*". A fixed time runs once across a clock change."""
     zone: tzinfo
 
     def next_after(self, moment: int) -> int:
         found, last_day = None, date.max
-        # A clock change can move an instant past midnight, so the days on either side have a say.
+        # A clock change can move an instant past midnight, so look at the days on either side too.
         for day in self._matching_days(to_datetime(moment).astimezone(self.zone).date() - timedelta(days=1)):
             if day > last_day:
                 break
@@ -61,9 +61,8 @@ def _instants(cron: Cron, day: date) -> tuple[int, ...]:
 
 
 def _end_of_gap(before: int, after: int, zone: tzinfo) -> int:
-    """The instant between the two at which the clock jumped forward."""
+    """Return the instant between the two at which the clock jumped forward."""
     seconds = range(before, after + 1, SECOND)
     offset = to_datetime(after).astimezone(zone).utcoffset()
-    return seconds[
-        bisect.bisect_left(seconds, True, key=lambda at: to_datetime(at).astimezone(zone).utcoffset() == offset)
-    ]
+    first = bisect.bisect_left(seconds, True, key=lambda at: to_datetime(at).astimezone(zone).utcoffset() == offset)
+    return seconds[first]

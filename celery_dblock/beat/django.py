@@ -3,22 +3,30 @@
 from django.db import close_old_connections
 
 from celery_dblock.beat.scheduler import Scheduler
-from celery_dblock.beat.sources.base import log_complaint
-from celery_dblock.beat.sources.django import RowDefinitions
+from celery_dblock.beat.sources.base import log_problem
+from celery_dblock.beat.sources.django import DjangoSource
 
 __all__ = ["DatabaseScheduler"]
 
 
 class DatabaseScheduler(Scheduler):
-    """Sends each slot of the enabled ``PeriodicTask`` rows once, however many replicas there are."""
+    """A beat scheduler that sends each slot of the enabled ``PeriodicTask`` rows once, however many replicas run it.
+
+    Celery makes it, with the arguments of its own ``Scheduler``. It needs the extra ``django``.
+
+    Example::
+
+        CELERY_BEAT_SCHEDULER = "celery_dblock.beat.django:DatabaseScheduler"
+    """
 
     def setup_schedule(self) -> None:
         """There is nothing to read until the first tick."""
 
     def sync(self) -> None:
+        """There is nothing to save. Close the database connections that are past their age."""
         close_old_connections()
 
-    def _definitions(self) -> RowDefinitions:
-        rows = RowDefinitions(self.app, log_complaint)
+    def _make_source(self) -> DjangoSource:
+        rows = DjangoSource(self.app, log_problem)
         rows.copy_beat_schedule()
         return rows

@@ -1,4 +1,4 @@
-"""A schedule entry as the ledger sees it."""
+"""A schedule entry, with its timetable and its options checked."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,16 +27,19 @@ class Entry:
     not_before: int = 0
     not_after: int | None = None
     one_off: str | None = None
-    """Tells this arming of a one-off from its others. Each fires once."""
+    """For a one-off, this changes each time that the user sets it up to fire. Each value fires once."""
 
-    # What this replica knows.
+    # The rest is this replica's own knowledge of the entry.
     loaded_at: int = 0
+    """When this replica first loaded this definition, by the store's clock."""
     is_new: bool = False
     """It was added or enabled while this replica ran, so it has nothing to catch up on."""
     last_seen: int = 0
-    retired: bool = False
-    """It is no longer scheduled, and only its open claims are still seen to."""
+    """The ledger's cursor at the last visit. If the store loses the record, the slots go on from here."""
+    is_removed: bool = False
+    """It is no longer scheduled, but is still visited until its open claims are dealt with."""
     fingerprint: str = field(init=False)
+    """Equal on replicas that have the same schedule for this entry."""
 
     def __post_init__(self) -> None:
         self.fingerprint = digest(self.timetable.definition)[:16]
@@ -55,7 +58,7 @@ def entry_of(app: Celery, message: Any, default_catchup: str) -> Entry:
     every_replica = checked("dblock_every_replica", options.get("dblock_every_replica", False), one_of(True, False))
     timetable = timetable_of(message.schedule, app.timezone)
     if isinstance(timetable, Crontab):
-        # One that can never match says so here, once.
+        # A crontab that can never match raises here, so that it is reported once and not at every visit.
         timetable.next_after(to_moment(app.now()))
     bounds = [MINUTE] if catchup == "none" else []
     if (deadline := app.conf.beat_cron_starting_deadline) is not None:

@@ -1,12 +1,13 @@
-"""What a beat tells a worker in a message's headers."""
+"""The headers that a beat adds to a slot's message."""
 
 SLOT = "dblock_slot"
 """The instant at which the schedule matched, in ISO 8601 and UTC."""
 
 ENTRY = "dblock_entry"
+"""The name of the entry."""
 
 TOKEN = "dblock_token"
-"""Random for each attempt to send a slot."""
+"""Random for each attempt to send a slot, so that a worker can tell two messages for one slot apart."""
 
 CATCHUP = "dblock_catchup"
-"""Present if it is "all", whose slots wait for a busy lock."""
+"""Only sent if the option is "all". Such a slot waits for a busy lock, and is never dropped."""

@@ -1,7 +1,7 @@
-"""The rules for an entry's record: which slots are claimed, taken over and confirmed. They are pure.
+"""The ledger is an entry's record in the store. These pure rules claim, take over and confirm its slots.
 
-A beat claims a slot, publishes it, and confirms. Another takes over a claim that stays unconfirmed, and from then on
-the slot is contested: of its messages, the first to reach a worker wins.
+A beat claims a slot, publishes it, and confirms the claim. If a claim stays unconfirmed, another beat takes it over
+and publishes too. There may then be two messages for the slot, and only the first to reach a worker runs.
 """
 
 from dataclasses import dataclass, field
@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from celery_dblock.beat.entries import Entry
 from celery_dblock.beat.slots import Clocked, Interval, UserWritten
-from celery_dblock.stores.rules import Draft
-from celery_dblock.stores.store import Data
+from celery_dblock.stores.rules import Data
 from celery_dblock.util.text import shorten
 from celery_dblock.util.units import DAY, SECOND
 
@@ -18,21 +17,27 @@ CLAIM_TIME = 4 * SECOND
 _BATCH = 10
 _MOST_CLAIMS = 100
 _MOST_SPENT = 8
-_MOST_CONTESTS = 500
+_MOST_TAKEOVERS = 500
 _KEEP = 35 * DAY
-"""How long a record outlasts the slot that it waits for."""
+"""A record is kept for this long after the entry's next slot."""
 
 
 class Claim(NamedTuple):
+    """One beat's right to publish a slot."""
+
     slot: int
     token: str
     until: int
+    """After this, any beat may take the claim over."""
     attempt: int
 
 
-class Contest(NamedTuple):
+class Takeover(NamedTuple):
+    """A slot that may have more than one message."""
+
     slot: int
     winner: str | None
+    """The token of the first of them to reach a worker."""
     expires: int
 
 
@@ -44,37 +49,38 @@ class Missed(NamedTuple):
 
 @dataclass
 class Visit:
-    """What a replica is to do about an entry."""
+    """What a replica has learned from a visit to an entry's record, and which slots it must now send."""
 
     now: int
     claims: list[Claim] = field(default_factory=list)
     missed: list[Missed] = field(default_factory=list)
-    come_back: int | None = None
+    next_visit: int | None = None
     last: int = 0
     other_queue: str | None = None
-    is_over: bool = False
-    """A one-off that has been sent, or an entry past its end."""
-    spent_on: int | None = None
-    """The slot of such a one-off."""
+    has_ended: bool = False
+    """The entry is a one-off that has been sent, or it is past its end."""
+    one_off_slot: int | None = None
+    """The slot at which such a one-off was sent."""
 
 
-class Ledger(Draft):
-    """Fields that it has no name for are kept as they are."""
+class Ledger:
+    """A decoded record. Each attribute has the name under which it is stored. Unknown fields are kept as they are."""
 
     def __init__(self, data: Data, now: int) -> None:
         self.cursor: int = 0
-        """Slots up to here are dealt with. An interval's grid runs through it."""
+        """All slots up to this time are claimed or skipped. An interval's slots are whole periods after it."""
         self.sent: int | None = None
+        """The latest slot that was claimed."""
         self.fingerprint = ""
         self.queue = ""
         self.spent: list[str] = []
-        """The latest armings of a one-off that have fired."""
+        """The latest values of `Entry.one_off` that have fired."""
         self.edit: list[Any] | None = None
         """The fingerprint of a new definition that has had no slot yet, and when it was first loaded."""
         self.expires = 0
         vars(self).update(data)
         self.claims = [Claim(*claim) for claim in data.get("claims", ())]
-        self.contests = [Contest(*contest) for contest in data.get("contests", ()) if contest[2] > now]
+        self.contests = [Takeover(*takeover) for takeover in data.get("contests", ()) if takeover[2] > now]
 
     def encode(self, now: int) -> tuple[Data, int]:
         return vars(self), self.expires
@@ -85,34 +91,34 @@ def key_of(name: str) -> str:
 
 
 def visit(ledger: Ledger, now: int, entry: Entry, token: str, can_send: bool) -> Visit:
-    """Claim what is due and what others have abandoned. A claim's token is `token` and a number."""
+    """Claim the slots that are due, and take over expired claims. Each claim's token is `token` and two digits."""
     result = Visit(now)
     if not ledger.cursor:
-        if entry.retired:
+        if entry.is_removed:
             return result
-        _open(ledger, now, entry, result)
-    if not entry.retired:
+        _create(ledger, now, entry, result)
+    if not entry.is_removed:
         _note_edit(ledger, now, entry)
     if can_send:
         _take_over(ledger, now, token)
-        if not entry.retired and not any(claim.token.startswith(token) for claim in ledger.claims):
+        if not entry.is_removed and not any(claim.token.startswith(token) for claim in ledger.claims):
             _claim_due(ledger, now, entry, token, result)
-    # Read back from the record, so that a visit whose reply was lost still finds its claims.
+    # Read the claims back from the record, so that a visit that is repeated after a lost reply still finds them.
     result.claims = [claim for claim in ledger.claims if claim.token.startswith(token)]
     result.last = ledger.cursor
     over = _has_ended(ledger, now, entry)
-    upcoming = None if over or entry.retired else entry.timetable.next_after(_starting_point(ledger, entry))
+    upcoming = None if over or entry.is_removed else entry.timetable.next_after(_starting_point(ledger, entry))
     others = [claim.until for claim in ledger.claims if claim not in result.claims]
-    result.come_back = min([*others, *filter(None, [upcoming, None if over else entry.not_after])], default=None)
-    result.is_over = over and not others
-    result.spent_on = ledger.sent if entry.one_off in ledger.spent else None
+    result.next_visit = min([*others, *filter(None, [upcoming, None if over else entry.not_after])], default=None)
+    result.has_ended = over and not others
+    result.one_off_slot = ledger.sent if entry.one_off in ledger.spent else None
     if ledger.expires < max(upcoming or 0, now) + _KEEP // 2:
         ledger.expires = max(upcoming or 0, now) + _KEEP
     return result
 
 
-def settle(ledger: Ledger, now: int, done: list[Claim], failed: list[Claim]) -> None:
-    """Close the claims that are sent or given up, and leave those that failed for anybody to take soon."""
+def confirm(ledger: Ledger, now: int, done: list[Claim], failed: list[Claim]) -> None:
+    """Remove the claims that are done. Those whose publish failed expire early, so that any beat tries again soon."""
     ledger.claims = [
         claim._replace(until=min(claim.until, now + (claim.attempt - 1) * SECOND)) if claim in failed else claim
         for claim in ledger.claims
@@ -120,23 +126,27 @@ def settle(ledger: Ledger, now: int, done: list[Claim], failed: list[Claim]) -> 
     ]
 
 
-def arrive(ledger: Ledger, now: int, slot: int, token: str) -> bool | None:
-    """Whether a message that has reached a worker may run, or None if the entry is unknown."""
+def accept_message(ledger: Ledger, now: int, slot: int, token: str) -> bool | None:
+    """Return whether a message that has reached a worker may run, or None if the entry is unknown.
+
+    Its arrival proves that the slot was published, so this also confirms the claim.
+    """
     if not ledger.cursor:
         return None
-    for contest in ledger.contests:
-        if contest.slot == slot:
-            if contest.winner not in (None, token):
+    for takeover in ledger.contests:
+        if takeover.slot == slot:
+            if takeover.winner not in (None, token):
                 return False
-            ledger.contests = [other._replace(winner=token) if other is contest else other for other in ledger.contests]
+            won = takeover._replace(winner=token)
+            ledger.contests = [won if other is takeover else other for other in ledger.contests]
     ledger.claims = [claim for claim in ledger.claims if claim.slot != slot]
     return True
 
 
-def _open(ledger: Ledger, now: int, entry: Entry, result: Visit) -> None:
+def _create(ledger: Ledger, now: int, entry: Entry, result: Visit) -> None:
     ledger.cursor, ledger.fingerprint = now, entry.fingerprint
     if entry.last_seen and not isinstance(entry.timetable, UserWritten):
-        # The store has lost the record. Another replica may have sent any slot up to now, so only the grid is kept.
+        # The store has lost the record. Another replica may have sent any slot so far, so skip them all.
         slots, count = entry.timetable.due(entry.last_seen, now)
         ledger.cursor = slots[-1] if slots else min(entry.last_seen, now)
         if slots:
@@ -144,7 +154,7 @@ def _open(ledger: Ledger, now: int, entry: Entry, result: Visit) -> None:
 
 
 def _note_edit(ledger: Ledger, now: int, entry: Entry) -> None:
-    """Put on record from when a definition counts, so that a replica that starts later knows it too."""
+    """Record when a changed schedule was first loaded, so that a replica that starts later counts from then too."""
     if ledger.fingerprint != entry.fingerprint:
         if not ledger.edit or ledger.edit[0] != entry.fingerprint:
             ledger.edit = [entry.fingerprint, entry.loaded_at]
@@ -159,8 +169,8 @@ def _take_over(ledger: Ledger, now: int, token: str) -> None:
     for number, claim in enumerate(abandoned):
         mine = Claim(claim.slot, f"{token}{number:02x}", now + CLAIM_TIME, claim.attempt + 1)
         ledger.claims = [mine if other is claim else other for other in ledger.claims]
-        others = [contest for contest in ledger.contests if contest.slot != claim.slot]
-        ledger.contests = [*others, Contest(claim.slot, None, now + DAY)][-_MOST_CONTESTS:]
+        others = [takeover for takeover in ledger.contests if takeover.slot != claim.slot]
+        ledger.contests = [*others, Takeover(claim.slot, None, now + DAY)][-_MOST_TAKEOVERS:]
 
 
 def _claim_due(ledger: Ledger, now: int, entry: Entry, token: str, result: Visit) -> None:
@@ -183,22 +193,22 @@ def _claim_due(ledger: Ledger, now: int, entry: Entry, token: str, result: Visit
     ledger.sent, ledger.queue = claimed[-1], entry.queue
     if entry.one_off:
         ledger.spent = [*ledger.spent, entry.one_off][-_MOST_SPENT:]
-    ledger.contests = [contest for contest in ledger.contests if contest.slot not in claimed]
+    ledger.contests = [takeover for takeover in ledger.contests if takeover.slot not in claimed]
     claims = [*ledger.claims, *(Claim(slot, f"{token}{n:02x}", now + CLAIM_TIME, 1) for n, slot in enumerate(claimed))]
     ledger.claims = claims[-_MOST_CLAIMS:]
     result.missed += [Missed(claim.slot, 1, "unsendable") for claim in claims[:-_MOST_CLAIMS]]
 
 
 def _starting_point(ledger: Ledger, entry: Entry) -> int:
-    """The time after which slots are still to be sent."""
+    """Return the time after which slots are still to be sent."""
     timetable = entry.timetable
     if entry.one_off and isinstance(timetable, Clocked):
-        # A row that is enabled is owed its run, however late it was written.
+        # An enabled one-off fires even if its time was already past when the row was saved.
         return timetable.at - 1
     floor = entry.not_before - 1
     if isinstance(timetable, Interval) and ledger.cursor <= floor:
         return entry.not_before - timetable.period
-    # An edit must not fire for a time at which the old definition was in force.
+    # A changed schedule must not fire for a time at which the old one was in force.
     if entry.is_new:
         floor = max(floor, entry.loaded_at)
     elif ledger.fingerprint != entry.fingerprint and ledger.edit:

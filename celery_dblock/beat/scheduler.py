@@ -3,12 +3,13 @@
 import time
 from typing import Any
 
-from celery import beat
+from celery import Celery, beat
 
 from celery_dblock.beat.agenda import Agenda
 from celery_dblock.beat.sender import Sender
-from celery_dblock.beat.sources.base import ConfiguredDefinitions, Definitions, log_complaint
-from celery_dblock.stores.connect import announce, store_for
+from celery_dblock.beat.sources.base import Source, log_problem
+from celery_dblock.beat.sources.config import ConfigSource
+from celery_dblock.stores.connect import log_store, store_for
 from celery_dblock.stores.memory import MemoryBackend
 from celery_dblock.stores.store import Store
 
@@ -17,43 +18,54 @@ _LONGEST_TICK = 0.5
 
 
 class Scheduler(beat.Scheduler):
-    """Sends each slot of ``beat_schedule`` once, however many replicas there are."""
+    """A beat scheduler that sends each slot of ``beat_schedule`` once, however many replicas run it.
 
-    def __init__(self, app: Any, *args: Any, **kwargs: Any) -> None:
+    Celery makes it, with the arguments of its own ``Scheduler``. It keeps no file, and uses the app's store instead.
+
+    Example::
+
+        app.conf.beat_scheduler = "celery_dblock.beat:Scheduler"
+    """
+
+    def __init__(self, app: Celery, *args: Any, **kwargs: Any) -> None:
         self._sender = Sender(app)
-        self._running: tuple[Definitions, Agenda, Agenda] | None = None
+        self._running: tuple[Source, Agenda, Agenda] | None = None
         self._reload_at = 0.0
         super().__init__(app, *args, **kwargs)
 
     def setup_schedule(self) -> None:
-        # The other order, which is the base class's, loses celery.backend_cleanup.
+        """Read ``beat_schedule``. The base class does these two steps the other way round, and loses its clean-up."""
         self.merge_inplace(self.app.conf.beat_schedule)
         self.install_default_entries(self.schedule)
 
     def tick(self, *args: Any, **kwargs: Any) -> float:
-        definitions, shared, own = self._running = self._running or self._start()
+        """Send what is due, and return how many seconds beat may sleep."""
+        source, shared, own = self._running = self._running or self._start()
         if time.monotonic() >= self._reload_at:
             self._reload_at = time.monotonic() + _RELOAD_EVERY
-            if (current := definitions.changed_entries()) is not None:
+            if (current := source.changed_entries()) is not None:
                 shared.load(entry for entry in current if not entry.every_replica)
                 own.load(entry for entry in current if entry.every_replica)
         more_at = min(self._reload_at, *(agenda.work(time.monotonic() + _LONGEST_TICK) for agenda in (own, shared)))
-        return float(min(max(more_at - time.monotonic(), 0), self.max_interval))
+        return float(min(max(more_at - time.monotonic(), 0), self.max_interval or _RELOAD_EVERY))
 
     def close(self) -> None:
+        """Close the connection to the broker."""
         self._sender.close()
         super().close()
 
     @property
     def info(self) -> str:
+        """The line that names the store in beat's start-up banner."""
         return f"    . store -> {store_for(self.app).backend.label}"
 
-    def _start(self) -> tuple[Definitions, Agenda, Agenda]:
-        store, definitions = store_for(self.app), self._definitions()
-        announce(store)
+    def _start(self) -> tuple[Source, Agenda, Agenda]:
+        store, source = store_for(self.app), self._make_source()
+        log_store(store)
+        # Entries with dblock_every_replica are tracked in a store that no other replica sees.
         private = Store(MemoryBackend(), store.settings)
-        shared, own = (Agenda(each, self._sender, definitions, self) for each in (store, private))
-        return definitions, shared, own
+        shared, own = (Agenda(each, self._sender, source, self) for each in (store, private))
+        return source, shared, own
 
-    def _definitions(self) -> Definitions:
-        return ConfiguredDefinitions(self, log_complaint)
+    def _make_source(self) -> Source:
+        return ConfigSource(self, log_problem)

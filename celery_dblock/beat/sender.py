@@ -20,23 +20,12 @@ from celery_dblock.util.broker import confirming_connection
 from celery_dblock.util.units import to_datetime
 
 _RECONNECT_EVERY = 1.0
-_HOPELESS = (
-    AttributeError,
-    ContentDisallowed,
-    DblockError,
-    EncodeError,
-    FrameSyntaxError,
-    LookupError,
-    OverflowError,
-    SerializerNotInstalled,
-    TypeError,
-    ValueError,
-    struct.error,
-)
+_BAD_VALUES = (AttributeError, LookupError, OverflowError, TypeError, ValueError, struct.error, DblockError)
+_CANNOT_ENCODE = (ContentDisallowed, EncodeError, FrameSyntaxError, SerializerNotInstalled)
 
 
 class Unsendable(Exception):
-    """No further try could succeed."""
+    """The entry's message cannot be built, so there is no point in trying again."""
 
 
 class Sender:
@@ -46,7 +35,7 @@ class Sender:
         self._failed_at = -math.inf
 
     def is_ready(self) -> bool:
-        """Whether there is a connection. Without one, nothing should be claimed."""
+        """Connect if need be, and return whether there is a connection. Without one, no slot should be claimed."""
         if self._producer is None and time.monotonic() - self._failed_at >= _RECONNECT_EVERY:
             connection = confirming_connection(self._app)
             try:
@@ -59,7 +48,7 @@ class Sender:
         return self._producer is not None
 
     def send(self, entry: Entry, slot: int, token: str) -> str | None:
-        """Returns the task's id, or None if the slot should be tried again."""
+        """Publish a slot, and return its task id. Returns None if the slot should be tried again."""
         if not self.is_ready():
             return None
         message = entry.message
@@ -71,16 +60,16 @@ class Sender:
             raise Unsendable(repr(error)) from error
         try:
             if task := self._app.tasks.get(message.task):
-                task.apply_async(args, kwargs, **options)
+                task.apply_async(args, kwargs, **options)  # type: ignore[arg-type]
             else:
                 self._app.send_task(message.task, args, kwargs, **options)
-        except _HOPELESS as error:
+        except _BAD_VALUES + _CANNOT_ENCODE as error:
             raise Unsendable(repr(error)) from error
         except Exception as error:
             self.close()
             _report_outage(error)
             return None
-        logs.resolve("broker", "broker_recovered", "The broker takes messages again")
+        logs.log_recovery("broker", "broker_recovered", "The broker takes messages again")
         return str(options["task_id"])
 
     def close(self) -> None:
@@ -96,14 +85,15 @@ class Sender:
             ours |= {headers.ENTRY: entry.name, headers.TOKEN: token}
         if entry.catchup == "all":
             ours[headers.CATCHUP] = "all"
-        # Celery's own retry could deliver one token twice. The ledger retries with a new one.
+        # Celery's own retry could deliver one token twice, and both would run. The ledger retries with a new token.
         fixed = {"headers": {**(options.get("headers") or {}), **ours}, "producer": self._producer, "retry": False}
         return {"task_id": token, **options, **fixed}
 
 
-def _evaluated(value: Any) -> Any:
+def _evaluated(value: object) -> object:
     return value() if isinstance(value, BeatLazyFunc) else value
 
 
 def _report_outage(error: Exception) -> None:
-    logs.remind("broker", logging.WARNING, "broker_failed", f"Beat cannot publish, and will keep trying: {error!r}")
+    message = f"Beat cannot publish, and will keep trying: {error!r}"
+    logs.log_trouble("broker", logging.WARNING, "broker_failed", message)

@@ -1,4 +1,4 @@
-"""Each kind of Celery schedule as a timetable of slots. Times are microseconds by the store's clock."""
+"""Turns each kind of Celery schedule into a timetable of slots. Times are microseconds by the store's clock."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -23,10 +23,10 @@ class Timetable(ABC):
 
     @abstractmethod
     def next_after(self, last: int) -> int | None:
-        """The slot that follows, if any does."""
+        """Return the first slot after `last`, if there is one."""
 
     def due(self, last: int, now: int) -> tuple[Sequence[int], int]:
-        """The latest thousand slots after `last` and up to `now`, and how many there are in all."""
+        """Return the latest thousand slots after `last` and up to `now`, and how many there are in all."""
         slots: deque[int] = deque(maxlen=MOST_SLOTS)
         count, slot = 0, self.next_after(last)
         while slot is not None and slot <= now:
@@ -69,7 +69,8 @@ class Crontab(Timetable):
     def __init__(self, schedule: Any, zone: tzinfo) -> None:
         fields = (schedule.minute, schedule.hour, schedule.day_of_week, schedule.day_of_month, schedule.month_of_year)
         minutes, hours, weekdays, days, months = (tuple(sorted(field)) for field in fields)
-        fixed_time = not any(str(field).startswith("*") for field in (schedule._orig_minute, schedule._orig_hour))
+        # At a clock change, cron treats "*/30" and "0,30" differently. A crontab's pickle has the fields as typed.
+        fixed_time = not any(str(typed).startswith("*") for typed in schedules.crontab.__reduce__(schedule)[1][:2])
         self._cron = Cron(minutes, hours, weekdays, days, months, fixed_time, zone)
         self.definition = f"cron {minutes} {hours} {weekdays} {days} {months} {fixed_time} {zone}"
 
@@ -85,7 +86,7 @@ class Solar(Timetable):
     def next_after(self, last: int) -> int | None:
         ephem, find = self._schedule.ephem, getattr(self._schedule.cal, self._schedule.method)
         options = {"use_center": True} if self._schedule.use_center else {}
-        # The result varies a little with where the search starts, so it starts well clear of the last one.
+        # The result varies a little with where the search starts, so start a minute late, or one event comes twice.
         for start in range(last + MINUTE, last + 370 * DAY, DAY // 2):
             with contextlib.suppress(ephem.CircumpolarError):
                 event = find(ephem.Sun(), start=ephem.Date(to_datetime(start).replace(tzinfo=None)), **options)
@@ -103,7 +104,7 @@ class Clocked(Timetable):
 
 
 class UserWritten(Timetable):
-    """It can only say whether it is due, by its host's clock. So its slot is the time at which it said yes."""
+    """A user's own schedule class can only say whether it is due now. So its slot is the time at which it said yes."""
 
     def __init__(self, schedule: Any, zone: tzinfo) -> None:
         self._schedule, self._zone = schedule, zone
@@ -115,9 +116,8 @@ class UserWritten(Timetable):
 
     def due(self, last: int, now: int) -> tuple[Sequence[int], int]:
         is_due, seconds = self._schedule.is_due(to_datetime(last).astimezone(self._zone))
-        self._ask_again = now + max(
-            round(float(MINUTE / SECOND if seconds is None else seconds) * SECOND), 10 * MILLISECOND
-        )
+        wait = MINUTE if seconds is None else round(float(seconds) * SECOND)
+        self._ask_again = now + max(wait, 10 * MILLISECOND)
         return ([now], 1) if is_due and now > last else ([], 0)
 
 
@@ -130,7 +130,7 @@ def timetable_of(schedule: Any, zone: tzinfo) -> Timetable:
         return UserWritten(schedule, zone)
     if getattr(schedule, "nowfun", None):
         zone = schedule.now().tzinfo or zone
-    # A pytz zone knows only one offset when it is given to datetime().
+    # Given to datetime(), a pytz zone would use one offset all year.
     if name := getattr(zone, "zone", None):
         zone = ZoneInfo(name)
     if isinstance(schedule, schedules.crontab):

@@ -1,4 +1,4 @@
-"""Tables for people and JSON for scripts. Users' text is printed as text."""
+"""Prints tables for people and JSON for scripts. Users' text is never taken for markup or terminal codes."""
 
 import dataclasses
 import itertools
@@ -31,7 +31,7 @@ def print_json(value: object) -> None:
 
 
 def print_json_array(items: Iterable[object]) -> None:
-    # Nothing is printed before the first item is there, so a store that is down leaves no half of an array.
+    # Print nothing until the first item has been read, so that a store that is down leaves no broken JSON.
     opener = "["
     for item in items:
         sys.stdout.write(opener + _json(item))
@@ -40,8 +40,8 @@ def print_json_array(items: Iterable[object]) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], if_empty: str) -> None:
-    """Prints as the rows come, so that a long list needs no more memory than a short one."""
-    # In a pipe, a key that was folded could not be copied or searched for.
+    """Print the rows as they come, so that a long list needs no more memory than a short one."""
+    # In a pipe, never wrap a line. A key that was wrapped could not be copied or searched for.
     console = Console() if sys.stdout.isatty() else Console(width=10_000)
     remaining, is_first = iter(rows), True
     while batch := list(itertools.islice(remaining, _ROWS_AT_ONCE)):

@@ -1,4 +1,1 @@
-"""Who may start, and when. Nothing here knows of messages.
-
-`state`, `calls`, `rates`, `turns`, `marks`, `holders` and `rules` are pure: they are given the time, and no store.
-"""
+"""Applies the rules of `policy` to a store: acquiring, renewing and releasing. Nothing here knows of messages."""

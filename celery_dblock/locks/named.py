@@ -1,14 +1,15 @@
-"""Locks outside tasks."""
+"""`lock()`, for code that is not a task."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from celery import Celery, current_app
+from celery.app import Celery, app_or_default
 
 from celery_dblock.errors import ConfigurationError
-from celery_dblock.locks.acquiring import busy, new_owner, wait_for
-from celery_dblock.locks.calls import Call, Limits, Refusal, parse_concurrency
+from celery_dblock.locks.acquisition import acquire_within, as_error, random_id
 from celery_dblock.locks.lease import Lease
+from celery_dblock.locks.renewal import LeaseKeeper
+from celery_dblock.policy.model import Attempt, Limits, Outcome, parse_concurrency
 from celery_dblock.settings import checked, parse_ttl
 from celery_dblock.stores.connect import store_for
 from celery_dblock.util.text import shorten
@@ -26,26 +27,44 @@ def lock(
     ttl: Duration | None = None,
     wait: Duration = 0,
 ) -> Iterator[Lease]:
-    """Hold the lock `name` for the length of a block. Raises `LockBusy` if it is not free within `wait`."""
+    """Hold a lock for the length of a ``with`` block, and yield its `Lease`.
+
+    Args:
+        name: The lock's key. A task whose key is spelled the same shares the lock.
+        app: The app whose store to use. The default is the current app.
+        concurrency: The most holders at once, or None for no limit.
+        interval: The least time between two starts.
+        rate: The most starts in a period, such as "100/m".
+        ttl: The length of the lease, which is renewed while the block runs. The default is ``dblock_ttl``.
+        wait: How long to wait for the lock.
+
+    Raises:
+        LockBusy: The lock was not free within `wait`.
+        StoreUnavailable: The store was down for that long.
+
+    Example::
+
+        with lock("nightly-export", app=app, wait="30s"):
+            print("nobody else is exporting")
+    """
     if not isinstance(name, str) or not name:
         raise ConfigurationError(f"lock({name!r}) is not valid: give the lock a name")
     if concurrency is None and interval is None and rate is None:
         raise ConfigurationError(f"lock({name!r}) limits nothing: give concurrency, interval or rate")
-    store, key = store_for(app or current_app._get_current_object()), shorten(name)
-    of = f"lock({name!r}):"
+    store, key, of = store_for(app_or_default(app)), shorten(name), f"lock({name!r}):"
     limits = Limits(
         concurrency=checked(f"{of} concurrency={concurrency!r}", concurrency, parse_concurrency),
         interval=None if interval is None else checked(f"{of} interval={interval!r}", interval, parse_duration),
         rate=None if rate is None else checked(f"{of} rate={rate!r}", rate, parse_rate),
         ttl=store.settings.ttl if ttl is None else checked(f"{of} ttl={ttl!r}", ttl, parse_ttl),
     )
-    patience = checked(f"{of} wait={wait!r}", wait, lambda value: parse_duration(value, least=0))
-    call = Call(limits, "defer" if patience else "drop", new_owner())
-    holding = wait_for(store, key, call, None, patience, outlast_outage=True)
-    if isinstance(holding, Refusal):
-        raise busy(key, holding)
+    timeout = checked(f"{of} wait={wait!r}", wait, lambda value: parse_duration(value, least=0))
+    attempt = Attempt(limits, "defer" if timeout else "drop", random_id())
+    answer = acquire_within(store, key, attempt, None, timeout, through_outages=True)
+    if not isinstance(answer, LeaseKeeper):
+        raise as_error(key, answer)
     try:
-        holding.keep_alive()
-        yield Lease(holding)
+        answer.keep_alive()
+        yield Lease(answer)
     finally:
-        holding.release("result")
+        answer.release(Outcome.RESULT)

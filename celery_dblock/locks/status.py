@@ -1,17 +1,30 @@
-"""Looks at locks from outside, and frees them by hand."""
+"""What users are shown of a lock."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 
-from celery_dblock.locks import holders, rates
-from celery_dblock.locks.state import PREFIX, LockState, change_lock
-from celery_dblock.stores.store import Store
-from celery_dblock.util.units import Rate, to_datetime
+from celery_dblock.policy.inspection import time_limits
+from celery_dblock.policy.record import LockRecord
+from celery_dblock.util.units import to_datetime
 
 
 @dataclass(frozen=True)
 class HolderStatus:
+    """One holder in a `LockStatus`.
+
+    Attributes:
+        task_id: The running task, or None for a direct call and for `lock`.
+        host: The name of its host.
+        pid: Its process id there.
+        since: When it started, in UTC.
+        expires: When its lease ends unless it is renewed, in UTC.
+
+    Example::
+
+        for holder in sync.lock_status("acme").holders:
+            print(holder.task_id, "has been running on", holder.host, "since", holder.since)
+    """
+
     task_id: str | None
     host: str
     pid: int
@@ -21,71 +34,28 @@ class HolderStatus:
 
 @dataclass(frozen=True)
 class LockStatus:
+    """A lock at one moment, as ``task.lock_status()`` returns it.
+
+    Attributes:
+        key: The lock's key, as ``celery dblock show`` takes it.
+        holders: The runs that hold it.
+        next_start: When the interval and the rate next allow a start, in UTC, or None if they do now.
+
+    Example::
+
+        status = sync.lock_status("acme")
+        print(status.key, "is busy" if status.holders or status.next_start else "is free")
+    """
+
     key: str
     holders: list[HolderStatus]
     next_start: datetime | None
-    """When the interval and the rate next allow a start, or None if they do now."""
 
 
-@dataclass(frozen=True)
-class Hindrance:
-    reason: str
-    holder: str | None
-    until: datetime
-
-
-def read_state(store: Store, key: str) -> tuple[LockState, int]:
-    data, now = store.read(PREFIX + key)
-    return LockState(data, now), now
-
-
-def time_limits(state: LockState, now: int) -> dict[str, int]:
-    """Which of "interval" and "rate" allow no start now, and until when."""
-    start, window = state.start, state.windows[-1] if state.windows else None
-    until = {
-        "interval": min(start.at + start.interval, start.expires) if start else 0,
-        "rate": rates.next_start([window], Rate(window.starts, window.period)) if window else 0,
-    }
-    return {reason: moment for reason, moment in until.items() if moment > now}
-
-
-def status_of(key: str, state: LockState, now: int) -> LockStatus:
-    until = max(time_limits(state, now).values(), default=None)
-    return LockStatus(
-        key,
-        [
-            HolderStatus(
-                holder.task_id, holder.host, holder.pid, to_datetime(holder.token), to_datetime(holder.expires)
-            )
-            for holder in state.live_holders(now)
-        ],
-        to_datetime(until) if until else None,
-    )
-
-
-def hindrances(state: LockState, now: int) -> Iterator[Hindrance]:
-    """Judged by the limits of the calls that wrote the record."""
-    live = state.live_holders(now)
-    if any(holder.limit and len(live) >= holder.limit for holder in live):
-        yield Hindrance("held", live[0].task_id, to_datetime(min(live).expires))
-    for reason, until in time_limits(state, now).items():
-        yield Hindrance(
-            reason, state.start.task_id if state.start and reason == "interval" else None, to_datetime(until)
-        )
-    for reason, mark in (("queued", state.queued), ("coalesced", state.pending)):
-        if mark:
-            yield Hindrance(reason, mark.task_id, to_datetime(mark.expires))
-    if state.burst and state.burst.began and state.burst.due > now:
-        yield Hindrance("debounce", state.burst.task_id, to_datetime(state.burst.due))
-
-
-def locks_in_force(store: Store, prefix: str = "") -> Iterator[LockStatus]:
-    for key, data, now in store.scan(PREFIX + prefix):
-        state = LockState(data, now)
-        status = status_of(key.removeprefix(PREFIX), state, now)
-        if status.holders or any(hindrances(state, now)):
-            yield status
-
-
-def free(store: Store, key: str, reset: bool) -> bool:
-    return change_lock(store, key, holders.clear, reset)
+def status_of(key: str, record: LockRecord, now: int) -> LockStatus:
+    holders = [
+        HolderStatus(each.task_id, each.host, each.pid, to_datetime(each.token), to_datetime(each.expires))
+        for each in record.live_holders(now)
+    ]
+    left = max((refusal.retry_after for refusal in time_limits(record, now)), default=0)
+    return LockStatus(key, holders, to_datetime(now + left) if left else None)

@@ -1,4 +1,4 @@
-"""A claim is a transaction that holds row locks."""
+"""`claim_rows`. A claim is an open transaction that holds row locks."""
 
 import itertools
 import time
@@ -26,17 +26,38 @@ _METHODS = {
 
 @dataclass(frozen=True)
 class Claim:
+    """What `claim_rows` yields.
+
+    Attributes:
+        rows: The claimed rows, in the query's order. It is empty if no matching row is free.
+        connection: Write to the rows through this, since it holds their locks. Do not commit it yourself.
+
+    Example::
+
+        with claim_rows(engine, select(outbox)) as claim:
+            print(len(claim.rows), "claimed")
+    """
+
     rows: list[sa.Row[Any]]
-    """In the query's order. Empty if no matching row is free."""
     connection: sa.Connection
-    """Writes to the rows must go through this, since it holds their locks."""
 
 
 @contextmanager
 def claim_rows(engine: sa.Engine, query: sa.Select[Any], limit: int = 1) -> Iterator[Claim]:
-    """Hold up to `limit` rows of `query` that no other worker holds.
+    """Hold rows that no other worker holds, for the length of a ``with`` block, and yield them as a `Claim`.
 
     Leaving the block commits. An exception or a crash rolls back, and frees the rows at once.
+
+    Args:
+        engine: The engine of your own MySQL, MariaDB, PostgreSQL or SQLite database.
+        query: A select on one table that has a primary key, with any condition and order.
+        limit: The most rows to claim.
+
+    Example::
+
+        with claim_rows(engine, select(outbox).order_by(outbox.c.id), limit=10) as claim:
+            for row in claim.rows:
+                claim.connection.execute(outbox.delete().where(outbox.c.id == row.id))
     """
     if not isinstance(engine, sa.Engine) or engine.dialect.name not in _METHODS:
         raise ConfigurationError("claim_rows needs a SQLAlchemy Engine for MySQL, MariaDB, PostgreSQL or SQLite")
@@ -59,12 +80,11 @@ def claim_rows(engine: sa.Engine, query: sa.Select[Any], limit: int = 1) -> Iter
 
 
 def _set_isolation(connection: sa.Connection) -> None:
-    """Locks need a transaction, and the check after locking needs a fresh snapshot."""
+    """Switch to a level at which there is a transaction to hold locks, and the recheck sees a fresh snapshot."""
     dialect = connection.dialect
-    # Statement replication refuses READ COMMITTED on MySQL, so that is kept if it is there, but never chosen.
-    fit = {"postgresql": ["READ COMMITTED"], "sqlite": ["SERIALIZABLE"]}.get(
-        dialect.name, ["REPEATABLE READ", "READ COMMITTED"]
-    )
+    # MySQL refuses READ COMMITTED under statement replication. So accept that level there, but never switch to it.
+    on_mysql = ["REPEATABLE READ", "READ COMMITTED"]
+    fit = {"postgresql": ["READ COMMITTED"], "sqlite": ["SERIALIZABLE"]}.get(dialect.name, on_mysql)
     level = connection.get_execution_options().get("isolation_level", connection.default_isolation_level)
     if level not in fit or dialect.detect_autocommit_setting(connection.connection.dbapi_connection):  # type: ignore[arg-type]
         connection.execution_options(isolation_level=fit[0])

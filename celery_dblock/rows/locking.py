@@ -18,7 +18,7 @@ _PROBE_SIZE = 64
 
 
 def on_postgresql(connection: sa.Connection, query: Query, table: sa.Table, limit: int) -> Rows:
-    # PostgreSQL locks after it has sorted, so only the rows that it returns.
+    # PostgreSQL sorts first, and so locks only the rows that it returns.
     lock = _keys_of(query, table).limit(limit).with_for_update(skip_locked=True, of=table)
     while keys := _keys(connection, table, lock):
         if rows := connection.execute(query.where(_among(table, keys))).all():
@@ -41,11 +41,11 @@ def on_mysql(connection: sa.Connection, query: Query, table: sa.Table, limit: in
         page = _keys(connection, table, _keys_of(query, table).limit(size))
         connection.rollback()
         candidates = [key for key in page if key not in tried]
-        # With few workers the first are free, and there is no need to search.
-        if not tried and (rows := _take(connection, query, table, candidates[:limit], or_some=False)):
+        # With few workers the first candidates are free, and there is no need to search.
+        if not tried and (rows := _take(connection, query, table, candidates[:limit], accept_fewer=False)):
             return rows
         while free := _find_free(connection, query, table, candidates, limit):
-            if rows := _take(connection, query, table, free, or_some=True):
+            if rows := _take(connection, query, table, free, accept_fewer=True):
                 return rows
             candidates = candidates[candidates.index(free[-1]) + 1 :]
         if len(page) < size:
@@ -54,31 +54,27 @@ def on_mysql(connection: sa.Connection, query: Query, table: sa.Table, limit: in
         size *= 2
 
 
-def _take(connection: sa.Connection, query: Query, table: sa.Table, keys: list[Key], or_some: bool) -> Rows:
+def _take(connection: sa.Connection, query: Query, table: sa.Table, keys: list[Key], accept_fewer: bool) -> Rows:
+    """Lock these keys, and return those of their rows that still match the query."""
     while keys:
         if len(keys) == 1:
-            locked = _keys(
-                connection,
-                table,
-                sa.select(*table.primary_key).where(_among(table, keys)).with_for_update(skip_locked=True),
-            )
+            lock = sa.select(*table.primary_key).where(_among(table, keys)).with_for_update(skip_locked=True)
+            locked = _keys(connection, table, lock)
         else:
             locked = [key for some in _in_lists(keys) for key in _lock_listed(connection, _probe(table), some)]
         # This is the transaction's first plain read, so its snapshot is newer than the locks.
         if len(locked) == len(keys) and (rows := connection.execute(query.where(_among(table, keys))).all()):
             return rows
-        # A key that was missed may have been deleted. That locks a gap, and a block that inserts would deadlock on it.
+        # A key that we did not get may be deleted. Then we have locked a gap, on which an insert could deadlock.
         connection.rollback()
-        keys = locked if or_some and len(locked) < len(keys) else []
+        keys = locked if accept_fewer and len(locked) < len(keys) else []
     return []
 
 
 def _find_free(connection: sa.Connection, query: Query, table: sa.Table, keys: list[Key], limit: int) -> list[Key]:
-    """The first of the keys that nobody holds and that still match."""
-    probe = _probe(table) if query.whereclause is None else _probe(table).where(query.whereclause)
-    # From SQLAlchemy 2.1, what was given to params() stays on the statement.
-    if given := getattr(query, "_params", None):
-        probe = probe.params(given)
+    """Return the first of the keys that nobody holds and that still match the query."""
+    # Built on the query itself, so that its condition keeps the values that were given to params().
+    probe = _as_probe(query.order_by(None), table)
     free: list[Key] = []
     for some in _in_lists(keys):
         free += _lock_listed(connection, probe.limit(limit - len(free)), some)
@@ -99,11 +95,23 @@ def _lock_listed(connection: sa.Connection, probe: Query, keys: list[Key]) -> li
     return [keys[position] for position in connection.scalars(probe, values)]
 
 
+def _as_probe(query: Query, table: sa.Table) -> Query:
+    """Make a query lock a list of keys one by one, and select their positions. With IN, MySQL locks neighbours too."""
+    position, joined = _candidates(table)
+    probe = query.with_only_columns(position).select_from(joined).prefix_with("STRAIGHT_JOIN")
+    return probe.with_hint(table, "FORCE INDEX (PRIMARY)").with_for_update(skip_locked=True)
+
+
 @functools.lru_cache(maxsize=64)
 def _probe(table: sa.Table) -> Query:
-    """Locks a list of keys one by one and in order, up to a limit. With IN, MySQL may lock their neighbours too."""
+    return _as_probe(sa.select(), table)
+
+
+@functools.lru_cache(maxsize=64)
+def _candidates(table: sa.Table) -> tuple[sa.ColumnElement[int], sa.Join]:
+    """Join the table to a numbered list of bound keys. Returns the list's position column, and the join."""
     columns = list(table.primary_key)
-    # The first member is empty. It gives the list the key's own types and collations, or no index would be used.
+    # The union's first select has no rows. It gives the list the key's types and collations, or no index is used.
     typed = sa.select(
         sa.literal_column("0").label("dblock_position"), *(c.label(f"dblock_key_{n}") for n, c in enumerate(columns))
     )
@@ -116,8 +124,7 @@ def _probe(table: sa.Table) -> Query:
     ]
     listed = sa.union_all(typed.where(sa.false()).correlate(None), *members).subquery("dblock_candidates")
     joined = listed.join(table, sa.and_(*(column == listed.c[f"dblock_key_{n}"] for n, column in enumerate(columns))))
-    probe = sa.select(listed.c.dblock_position).select_from(joined).prefix_with("STRAIGHT_JOIN")
-    return probe.with_hint(table, "FORCE INDEX (PRIMARY)").with_for_update(skip_locked=True)
+    return listed.c.dblock_position, joined
 
 
 def _keys_of(query: Query, table: sa.Table) -> Query:

@@ -1,10 +1,11 @@
 """Checks that a query's results are rows of one table, which can be locked by their primary key."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import sqlalchemy as sa
-from sqlalchemy.sql import functions
+from sqlalchemy.sql import functions, visitors
+from sqlalchemy.sql.selectable import ForUpdateArg
 
 from celery_dblock.errors import ConfigurationError
 
@@ -20,10 +21,12 @@ def table_of(query: object) -> sa.Table:
 
     if not isinstance(query, sa.Select):
         raise reject(f"it is a {type(query).__name__}. Give a select() on one table")
+    # SQLAlchemy has no accessors for most clauses, so see whether removing or adding one changes the query.
+    unlimited = query.limit(None).offset(None)
     summarised = any(_is_summary(part) for column in query.selected_columns for part in _parts(column))
-    if summarised or query._group_by_clauses or query._having_criteria or query._distinct:
+    if summarised or _is_grouped(unlimited) or query.compare(query.distinct()):
         raise reject("it has an aggregate, a window, GROUP BY or DISTINCT, so its results are not rows to lock")
-    if query._has_row_limiting_clause or query._for_update_arg is not None:
+    if not query.compare(unlimited) or any(isinstance(part, ForUpdateArg) for part in query.get_children()):
         raise reject("it has a LIMIT, OFFSET or FOR UPDATE. Remove that, and pass limit= to claim_rows")
     tables = query.get_final_froms()
     if len(tables) != 1 or not isinstance(tables[0], sa.Table):
@@ -35,13 +38,27 @@ def table_of(query: object) -> sa.Table:
 
 def bracketed(query: sa.Select[Any]) -> sa.Select[Any]:
     """SQLAlchemy puts no brackets around text, so an OR in it would swallow the condition that is added next."""
-    query = query.where()
-    query._where_criteria = tuple(map(sa.Grouping, query._where_criteria))
-    return query
+    conditions = {id(each) for each in _conditions(query) if not isinstance(each, sa.Column | sa.Label)}
+
+    def replace(element: Any, **_: object) -> Any:
+        return None if element is query else sa.Grouping(element) if id(element) in conditions else element
+
+    return cast("sa.Select[Any]", visitors.replacement_traverse(query, {}, replace))
+
+
+def _conditions(query: sa.Select[Any]) -> list[Any]:
+    """List what the query's WHERE, HAVING and GROUP BY clauses are made of."""
+    parts = query.order_by(None).with_only_columns().get_children()
+    return [part for part in parts if isinstance(part, sa.ColumnElement | sa.TextClause)]
+
+
+def _is_grouped(query: sa.Select[Any]) -> bool:
+    rebuilt, where = sa.select().where(*_conditions(query)).whereclause, query.whereclause
+    return rebuilt is not None and (where is None or not rebuilt.compare(where))
 
 
 def _parts(expression: Any) -> Iterator[Any]:
-    """An expression and all that is in it, but for subqueries, which may summarise as they like."""
+    """Yield an expression and all that is in it, except subqueries, in which aggregates are allowed."""
     if not isinstance(expression, sa.ScalarSelect | sa.Select | sa.FromClause) or isinstance(expression, sa.Function):
         yield expression
         for child in expression.get_children():

@@ -1,1 +1,1 @@
-"""One record per key, changed by compare-and-swap. Nothing here knows what the records mean."""
+"""A store keeps one record for each key, and changes it by compare-and-swap. It does not know what records mean."""

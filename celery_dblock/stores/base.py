@@ -1,13 +1,17 @@
-"""What a kind of store must provide. Times are microseconds by the store's clock; deadlines are monotonic seconds."""
+"""What each kind of store must provide.
+
+Times are microseconds by the store's clock. Deadlines are seconds on this process's monotonic clock.
+"""
 
 import time
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
+from celery_dblock.errors import ConfigurationError
 from celery_dblock.util.units import MINUTE
 
 GRACE = MINUTE
-"""How long an expired record stays. Its version keeps a slow writer from taking the next one backwards."""
+"""Expired records are kept for this long, so that versions, and with them fencing tokens, never go down."""
 
 PAGE = 500
 
@@ -22,6 +26,8 @@ NO_RECORD = Record(0, 0, "")
 
 
 class Reading(NamedTuple):
+    """A record, and the store's time when it was read."""
+
     record: Record
     now: int
 
@@ -30,11 +36,11 @@ class Page(NamedTuple):
     records: list[tuple[bytes, Record]]
     now: int
     cursor: Any
-    """Where the next page starts, or None after the last."""
+    """Where the next page starts, in a form that only the store knows. It is None after the last page."""
 
 
-class Link(ABC):
-    """One connection, used by one thread at a time, and closed after any error."""
+class Connection(ABC):
+    """A connection to a store. It is used by one thread at a time, and is closed after any error."""
 
     deadline = 0.0
     """When the calls that follow must have returned or raised."""
@@ -44,51 +50,59 @@ class Link(ABC):
 
     @abstractmethod
     def swap(self, key: bytes, version: int, new: Record, earliest: int, latest: int) -> int | Reading | None:
-        """Write `new` if the key is still at `version` and the clock is between the two times.
+        """Write `new` if the key is still at `version` and the store's clock is between the two times.
 
-        If it was written, this returns the store's time, and if not, a reading. A store that learns neither on the
-        way returns 0 and None.
+        After a write this returns the store's time, or 0 if that would cost another round trip. Otherwise it returns
+        the record that it found, or None if that would cost another round trip.
         """
 
     @abstractmethod
     def page(self, prefix: bytes, cursor: Any) -> Page:
-        """Some of the records whose keys start with `prefix`. The first cursor is None."""
+        """Read some of the records whose keys start with `prefix`. The first cursor is None."""
 
     @abstractmethod
     def close(self) -> None: ...
 
     def delete(self, records: list[tuple[bytes, Record]]) -> int:
-        """Remove those of the records that have not changed. A store that expires its own need not."""
+        """Delete those of the records that have not changed, and count them. Only stores that need pruning do."""
         return 0
 
     def warnings(self) -> list[str]:
-        """What about the server's set-up puts locks at risk, each with its remedy."""
+        """List the settings of the server that put locks at risk, each with its remedy."""
         return []
 
 
 class Backend(ABC):
+    """One kind of store at one address. It opens connections."""
+
     label: str
     """The URL without its secrets."""
 
     secrets: tuple[str, ...] = ()
+    """Text to remove from a driver's error messages."""
 
-    errors: tuple[type[Exception], ...] = ()
-    """What a link may raise for a reason that can pass."""
+    transient_errors: tuple[type[Exception], ...] = ()
+    """The driver's errors after which it is worth trying again."""
 
     needs_pruning = True
+    """False for a store that removes expired records by itself."""
 
     clock_runs = True
-    """Whether its clock keeps pace with real time, and so can be estimated."""
+    """Whether its clock keeps pace with real time, and so can be estimated between two readings."""
 
-    swaps_blind = False
-    """Whether a swap that loses returns the record, and version 0 matches an expired one. Then no read comes first."""
+    swaps_without_reading = False
+    """True if a swap that loses returns the record, and version 0 matches an expired one. That saves the first read."""
 
     @abstractmethod
-    def connect(self, deadline: float) -> Link: ...
+    def connect(self, deadline: float) -> Connection: ...
 
     def sleep(self, seconds: float) -> None:
-        """Let time pass on the store's clock."""
+        """Let time pass on the store's clock. The test fixture's store moves its clock instead."""
         time.sleep(seconds)
+
+    def schema(self) -> str:
+        """Return the DDL of the store's table."""
+        raise ConfigurationError(f"The store {self.label} is not a SQL database, and needs no schema")
 
     def describe(self, error: Exception) -> str:
         return str(error) or type(error).__name__

@@ -18,29 +18,30 @@ from celery_dblock.util.units import SECOND
 
 _FIRST_CONTACT = 3.0
 
-stand_in: Backend | None = None
-"""While the pytest fixture is in use, every app's backend."""
+test_backend: Backend | None = None
+"""While the pytest fixture is in use, this is every app's backend."""
 
 
 def store_for(app: Celery) -> Store:
-    """The app's store. Nothing connects until it is used."""
-    made_for, store = app.__dict__.get("_dblock_store") or (None, None)
-    if store is None or made_for is not stand_in:
-        settings = read_settings(app)
-        store = Store(stand_in or _backend(app, settings), settings)
-        logs.listen()
-        metrics.listen()
-        # Threads that race here must end up with one store, or they would not share a memory backend.
-        if app.__dict__.setdefault("_dblock_store", (stand_in, store))[0] is not stand_in:
-            app._dblock_store = (stand_in, store)
-        if (winner := app._dblock_store[1]) is store:
-            keep_pruned(store)
-        return winner  # type: ignore[no-any-return]
-    return store  # type: ignore[no-any-return]
+    """Return the app's store. It does not connect until it is used."""
+    attributes = app.__dict__
+    made: tuple[Backend | None, Store] | None = attributes.get("_dblock_store")
+    if made and made[0] is test_backend:
+        return made[1]
+    settings = read_settings(app)
+    store = Store(test_backend or _backend(app, settings), settings)
+    logs.listen()
+    metrics.listen()
+    # Threads that race here must all get the same store, or they would not share a memory backend.
+    if attributes.setdefault("_dblock_store", (test_backend, store))[0] is not test_backend:
+        attributes["_dblock_store"] = (test_backend, store)
+    if attributes["_dblock_store"][1] is store:
+        keep_pruned(store)
+    return store_for(app)
 
 
 def _backend(app: Celery, settings: Settings) -> Backend:
-    url, borrowed = (settings.backend, {}) if settings.backend else default_store(app.conf)
+    url, borrowed = (settings.backend, {}) if settings.backend else default_store(app)
     options, timeout = {**borrowed, **settings.backend_options}, settings.timeout / SECOND
     kind = kind_of(url)
     if kind == "redis":
@@ -58,15 +59,15 @@ def _backend(app: Celery, settings: Settings) -> Backend:
     )
 
 
-def announce(store: Store) -> None:
+def log_store(store: Store) -> None:
     """Log which store this process uses, and what is unsafe about its server.
 
-    It connects here and now, briefly, so that whatever a driver imports late is imported before there are other
-    threads: an import that is under way when the pool forks hangs the child, and under gevent can stop the worker.
+    This also makes the driver finish its lazy imports before there are other threads. An import that is under way when
+    the pool forks hangs the child, and under gevent it can stop the worker.
     """
     label = store.backend.label
     logs.log(logging.INFO, "store_chosen", f"celery-dblock uses {label}", store=label)
     with contextlib.suppress(StoreUnavailable):
-        for warning in store.retrying(lambda link: link.warnings(), timeout=_FIRST_CONTACT):
+        for warning in store.retrying(lambda connection: connection.warnings(), timeout=_FIRST_CONTACT):
             logs.log(logging.WARNING, "store_unsafe", warning, store=label)
     store.pool.close_idle()

@@ -1,37 +1,37 @@
-"""Keeps a key that many processes write from starving any of them.
+"""Keeps the processes that write one busy key from starving each other.
 
-Backing off after a lost race is not enough: the winners come straight back, and keep the others losing. So a process
-remembers how crowded a key was, and gives way before its next write too.
+It is not enough to back off after a lost race, because the winners come straight back and win again. So each process
+remembers how contended a key was, and also pauses before it next acquires that key.
 """
 
 import time
 
 from celery_dblock.util import jitter
 
-_SHORTEST, _LONGEST = 0.002, 0.5
-_MEMORY = 2.0
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.5
+_FORGET_AFTER = 2.0
 _MOST_KEYS = 128
 
 
-class Crowds(dict[bytes, tuple[float, float]]):
-    """For each key, the longest pause that it calls for, and when that was learned."""
+class ContentionBackoff(dict[bytes, tuple[float, float]]):
+    """Holds the longest pause for each contended key, and when that was set."""
 
     def pause(self, key: bytes) -> float:
-        return jitter.backoff(0, self._level(key), _LONGEST)
+        return jitter.backoff(0, self._longest_pause(key), _LONGEST_PAUSE)
 
-    def lost(self, key: bytes) -> None:
-        level = min(max(2 * self._level(key), _SHORTEST), _LONGEST)
+    def note_lost_race(self, key: bytes) -> None:
+        longest = min(max(2 * self._longest_pause(key), _SHORTEST_PAUSE), _LONGEST_PAUSE)
         if len(self) >= _MOST_KEYS:
             self.clear()
-        self[key] = (level, time.monotonic())
+        self[key] = (longest, time.monotonic())
 
-    def won(self, key: bytes) -> None:
-        # With the doubling above, this settles where about one write in four loses.
-        if (level := 0.8 * self._level(key)) < _SHORTEST:
+    def note_write(self, key: bytes) -> None:
+        # Together with the doubling above, this settles where about one write in four loses its race.
+        if (longest := 0.8 * self._longest_pause(key)) < _SHORTEST_PAUSE:
             self.pop(key, None)
         else:
-            self[key] = (level, time.monotonic())
+            self[key] = (longest, time.monotonic())
 
-    def _level(self, key: bytes) -> float:
-        level, learned = self.get(key, (0, 0))
-        return level if time.monotonic() - learned < _MEMORY else 0
+    def _longest_pause(self, key: bytes) -> float:
+        longest, set_at = self.get(key, (0, 0))
+        return longest if time.monotonic() - set_at < _FORGET_AFTER else 0

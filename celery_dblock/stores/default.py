@@ -1,18 +1,20 @@
-"""Chooses a store for an app that names none: one that it already uses, with the options that it uses there."""
+"""Chooses the store for an app without ``dblock_backend``: its broker or result backend, with the same options."""
 
 import os
 from collections.abc import Mapping
 from typing import Any
 
+from celery import Celery
+
 from celery_dblock.errors import ConfigurationError
 from celery_dblock.stores.urls import kind_of, plain
-
-Choice = tuple[str, dict[str, Any]]
 
 _REDIS_TRANSPORT_OPTIONS = ("master_name", "sentinel_kwargs", "min_other_sentinels", "global_keyprefix", "client_name")
 
 
-def default_store(conf: Any) -> Choice:
+def default_store(app: Celery) -> tuple[str, dict[str, Any]]:
+    """Return the store's URL and options."""
+    conf = app.conf
     broker, results = _text(conf.broker_write_url), _text(conf.result_backend)
     if conf.task_always_eager or broker.startswith("memory://"):
         return "memory://", {}
@@ -32,7 +34,7 @@ def default_store(conf: Any) -> Choice:
     if kind_of(results) == "sql" and not plain(results).startswith("sqlite"):
         return results, dict(conf.database_engine_options or {})
     if broker.startswith("filesystem://"):
-        # A sender's "out" is a worker's "in", so only the folder above is the same for both.
+        # A sender's data_folder_out is a worker's data_folder_in, so only the folder above is the same for both.
         folder = os.path.dirname(os.path.abspath(transport.get("data_folder_out", "data_out")))
         return f"sqlite:///{os.path.join(folder, 'celery-dblock.sqlite')}", {}
     raise ConfigurationError(

@@ -3,11 +3,11 @@
 import time
 from typing import Any
 
-from celery_dblock.stores.base import NO_RECORD, Backend, Link, Page, Reading, Record
+from celery_dblock.stores.base import NO_RECORD, Backend, Connection, Page, Reading, Record
 from celery_dblock.util.threads import native
 
 
-class MemoryBackend(Backend, Link):
+class MemoryBackend(Backend, Connection):
     label = "memory://"
 
     def __init__(self) -> None:
@@ -17,7 +17,7 @@ class MemoryBackend(Backend, Link):
     def now(self) -> int:
         return time.time_ns() // 1000
 
-    def connect(self, deadline: float) -> Link:
+    def connect(self, deadline: float) -> Connection:
         return self
 
     def read(self, key: bytes) -> Reading:
@@ -32,9 +32,8 @@ class MemoryBackend(Backend, Link):
             return Reading(record, now)
 
     def page(self, prefix: bytes, cursor: Any) -> Page:
-        return Page(
-            sorted(item for item in self._records.copy().items() if item[0].startswith(prefix)), self.now(), None
-        )
+        records = sorted(item for item in self._records.copy().items() if item[0].startswith(prefix))
+        return Page(records, self.now(), None)
 
     def delete(self, records: list[tuple[bytes, Record]]) -> int:
         with self._mutex:
@@ -44,4 +43,4 @@ class MemoryBackend(Backend, Link):
             return len(unchanged)
 
     def close(self) -> None:
-        pass
+        """There is no connection, and the records must stay."""

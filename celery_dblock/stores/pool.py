@@ -1,32 +1,33 @@
-"""Keeps links open between operations."""
+"""Keeps connections open between operations."""
 
+import contextlib
 import os
 import queue
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from celery_dblock.stores.base import Backend, Link
+from celery_dblock.stores.base import Backend, Connection
 from celery_dblock.util.threads import Timer, native
 
 T = TypeVar("T")
 
-_MOST_LINKS = 8
+_MOST_CONNECTIONS = 8
 
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
-# Closing a link that the parent opened would end the parent's session too, and so would collecting it.
 _inherited: list[object] = []
+"""Connections from before a fork. If the child closed or collected one, that would end the parent's session."""
 
 
 class LostRace(Exception):
-    """Another writer came first. Unlike any other error, it leaves the link fit for use."""
+    """Another writer came first. Unlike after any other error, the connection can be used again."""
 
 
 class Pool:
-    """Tasks share a few links. Each background thread has one of its own.
+    """Tasks share a few connections. Each background thread has one of its own.
 
-    So a renewal never queues behind tasks, and no socket of gevent's is used from two threads.
+    That way a renewal never waits behind tasks, and no gevent socket is used from two threads.
     """
 
     def __init__(self, backend: Backend) -> None:
@@ -36,40 +37,40 @@ class Pool:
         _pools.add(self)
 
     def _open(self) -> None:
-        self._shared: list[Link] = []
-        self._own: dict[int, list[Link]] = {}
+        self._shared: list[Connection] = []
+        self._own: dict[int, list[Connection]] = {}
         self._permits: queue.SimpleQueue[None] = queue.SimpleQueue()
-        for _ in range(_MOST_LINKS):
+        for _ in range(_MOST_CONNECTIONS):
             self._permits.put(None)
 
-    def use(self, work: Callable[..., T], arguments: tuple[Any, ...], deadline: float, patience: float) -> T:
-        """Call ``work(link, *arguments)``. The link serves until `deadline`, and for at most `patience` seconds."""
+    def use(self, work: Callable[..., T], arguments: tuple[object, ...], deadline: float, timeout: float) -> T:
+        """Call ``work(connection, *arguments)``. It has until `deadline`, and at most `timeout` seconds."""
         if (thread := self._thread_id()) in Timer.runner_ids:
             idle, permits = self._own.setdefault(thread, []), None
         else:
             idle, permits = self._shared, self._permits
             try:
-                # It can oversleep (see `Bell`), but here only until the next link comes back.
+                # This wait can overrun (see `NativeEvent`), but only until another thread returns a connection.
                 permits.get(timeout=max(0, deadline - time.monotonic()))
             except queue.Empty:
                 raise TimeoutError("every connection was busy") from None
         try:
             try:
-                link = idle.pop()
+                connection = idle.pop()
             except IndexError:
-                link = self._backend.connect(deadline)
-            link.deadline = min(deadline, time.monotonic() + patience)
+                connection = self._backend.connect(deadline)
+            connection.deadline = min(deadline, time.monotonic() + timeout)
             try:
-                result = work(link, *arguments)
+                result = work(connection, *arguments)
             except LostRace:
-                idle.append(link)
+                idle.append(connection)
                 raise
             except BaseException:
-                link.close()
-                # Whatever broke it has most likely broken the idle ones.
+                connection.close()
+                # What broke this connection has most likely broken the idle ones too.
                 self.close_idle()
                 raise
-            idle.append(link)
+            idle.append(connection)
             return result
         finally:
             if permits is not None:
@@ -77,12 +78,10 @@ class Pool:
 
     def close_idle(self) -> None:
         idle = self._own.get(self._thread_id(), self._shared)
-        while True:
-            try:
-                link = idle.pop()
-            except IndexError:
-                return
-            link.close()
+        # Another thread may take the last one at any moment, so it is no use checking first.
+        with contextlib.suppress(IndexError):
+            while True:
+                idle.pop().close()
 
     def forget_parent(self) -> None:
         _inherited.append((self._shared, self._own))

@@ -7,9 +7,10 @@ import weakref
 
 from celery_dblock.errors import StoreUnavailable
 from celery_dblock.stores.base import GRACE
-from celery_dblock.stores.store import Data, Store
+from celery_dblock.stores.rules import Data
+from celery_dblock.stores.store import Store
 from celery_dblock.util import jitter
-from celery_dblock.util.threads import chores
+from celery_dblock.util.threads import background_jobs
 from celery_dblock.util.units import MINUTE, SECOND
 
 EVERY = 5 * MINUTE
@@ -18,30 +19,29 @@ _BATCH = 50
 
 def prune(store: Store) -> int:
     """Delete the expired records of every namespace, and count them."""
-    if not store.backend.needs_pruning:
-        return 0
     grace = GRACE + 10 * store.settings.timeout
     expired = ((key, record) for key, record, now in store.records(b"") if record.expires + grace < now)
     deleted = 0
     while batch := list(itertools.islice(expired, _BATCH)):
-        deleted += store.retrying(lambda link: link.delete(batch))
+        deleted += store.retrying(lambda connection: connection.delete(batch))
     return deleted
 
 
 def keep_pruned(store: Store) -> None:
-    """Prune in the background from the store's first use until it is dropped. One process does it each time."""
+    """Prune regularly in the background, from the store's first use until it is garbage collected."""
     reference = weakref.ref(store)
 
     def job() -> None:
         if (store := reference()) is not None:
-            chores.set(job, time.monotonic() + jitter.around(EVERY / SECOND))
+            background_jobs.schedule(job, time.monotonic() + jitter.around(EVERY / SECOND))
             with contextlib.suppress(StoreUnavailable):
-                if store.was_used and store.update("prune", _take_turn)[0]:
+                if store.was_used and store.update("prune", _claim_round)[0]:
                     prune(store)
 
     if store.backend.needs_pruning:
-        chores.set(job, time.monotonic() + jitter.around(EVERY / SECOND / 5))
+        background_jobs.schedule(job, time.monotonic() + jitter.around(EVERY / SECOND / 5))
 
 
-def _take_turn(data: Data, now: int) -> tuple[bool, Data | None, int]:
+def _claim_round(data: Data, now: int) -> tuple[bool, Data | None, int]:
+    """Let only one of all the processes prune in each round."""
     return (False, None, 0) if data else (True, {"began": now}, now + EVERY // 2)

@@ -1,31 +1,41 @@
-"""Lets a rule be a plain function that changes an object."""
+"""A rule is a pure function that the store applies to one record atomically."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
-
-from celery_dblock.stores.store import Data, Rule
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 T = TypeVar("T")
+P = ParamSpec("P")
+
+Data = dict[str, Any]
+"""A record's body, as decoded from JSON."""
+
+Rule = Callable[[Data, int], tuple[T, Data | None, int]]
+"""Takes a record's data and the time. Returns a result, the new data or None to write nothing, and when that expires.
+
+A rule may run many times for one update. If the reply to its write is lost, it runs again on what it wrote. The time
+that it is given becomes the version of its write, so for one key that time only grows.
+"""
 
 
-class Draft:
-    """A rule's private copy of a record. A change replaces an attribute, and never alters one in place."""
-
-    def __init__(self, data: Data, now: int) -> None:
-        raise NotImplementedError
+class Decoded(Protocol):
+    """A record's data as an object. A change must replace an attribute, and never alter one in place."""
 
     def encode(self, now: int) -> tuple[Data, int]:
-        """The data, and when it expires."""
-        raise NotImplementedError
+        """Return the data, and when it expires."""
 
-    @classmethod
-    def rule(cls, change: Callable[..., T], *arguments: Any) -> Rule[T]:
-        """Make a store's rule of ``change(draft, now, *arguments)``. It writes only if the draft was changed."""
 
-        def rule(data: Data, now: int) -> tuple[T, Data | None, int]:
-            draft = cls(data, now)
-            before = draft.__dict__.copy()
-            verdict = change(draft, now, *arguments)
-            return (verdict, None, 0) if draft.__dict__ == before else (verdict, *draft.encode(now))
+D = TypeVar("D", bound=Decoded)
 
-        return rule
+
+def as_rule(
+    decode: Callable[[Data, int], D], change: Callable[Concatenate[D, int, P], T], *args: P.args, **kwargs: P.kwargs
+) -> Rule[T]:
+    """Make a rule of ``change(decoded, now, *args)``. The rule writes only if that has changed the decoded object."""
+
+    def rule(data: Data, now: int) -> tuple[T, Data | None, int]:
+        decoded = decode(data, now)
+        before = vars(decoded).copy()
+        result = change(decoded, now, *args, **kwargs)
+        return (result, None, 0) if vars(decoded) == before else (result, *decoded.encode(now))
+
+    return rule

@@ -3,42 +3,37 @@
 import json
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 from urllib.parse import quote
 
 from celery_dblock import signals
 from celery_dblock.errors import ConfigurationError, Contended, StoreUnavailable
 from celery_dblock.settings import Settings
-from celery_dblock.stores.base import GRACE, NO_RECORD, Backend, Link, Record
-from celery_dblock.stores.contention import Crowds
+from celery_dblock.stores.base import GRACE, NO_RECORD, Backend, Connection, Record
+from celery_dblock.stores.contention import ContentionBackoff
 from celery_dblock.stores.pool import LostRace, Pool
+from celery_dblock.stores.rules import Data, Rule
 from celery_dblock.util import jitter
-from celery_dblock.util.text import json_encoder, to_bytes
+from celery_dblock.util.text import to_bytes
 from celery_dblock.util.units import MILLISECOND, SECOND
 
 T = TypeVar("T")
-Data = dict[str, Any]
-Rule = Callable[[Data, int], tuple[T, Data | None, int]]
-"""From a record's data and the time to a verdict, the new data (None writes nothing), and when that expires.
-
-A rule may run many times for one update, and may meet its own write, if the reply to that was lost. Its time is the
-version that its write gets, so it only grows, per key.
-"""
 
 FORMAT = 1
 CLOCK_ERROR = 50 * MILLISECOND
-"""How far behind the store's clock a rule's time may be, where that was estimated."""
+"""When a rule is given an estimate of the store's time, the estimate may be this far behind."""
 
-_CLOCK_GRAIN = 2 * MILLISECOND
-_REMEMBERED = 128
+_CLOCK_RESOLUTION = 2 * MILLISECOND
+_MOST_RECENT_RECORDS = 128
 
-_encode = json_encoder(sort_keys=False)
-_decode = json.JSONDecoder().raw_decode
+_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 _CONTENTION = "other writers kept changing the record"
 
 
 class Store:
+    """The records of one app's namespace, on any backend."""
+
     def __init__(self, backend: Backend, settings: Settings) -> None:
         self.backend = backend
         self.settings = settings
@@ -48,78 +43,85 @@ class Store:
         self._timeout = settings.timeout / SECOND
         self._clock_offset: int | None = None
         self._recent: dict[bytes, Record] = {}
-        self._crowds = Crowds()
+        self._backoff = ContentionBackoff()
         self._failing = False
-        self._passing_errors: tuple[type[Exception], ...] = (OSError, *backend.errors)
+        self._transient_errors: tuple[type[Exception], ...] = (OSError, *backend.transient_errors)
 
     def update(
         self, key: str, rule: Rule[T], known: Record | None = None, timeout: float | None = None
     ) -> tuple[T, Record]:
-        """Apply a rule atomically. `known` is the record as last seen, which saves a read if it still stands."""
-        stored_key = to_bytes(self._prefix + key)
-        # Only what starts afresh gives way. A release or a renewal has a lease to look after.
-        if stored_key in self._crowds and known is None and timeout is None:
-            time.sleep(pause := min(self._crowds.pause(stored_key), self._timeout / 10))
-            timeout = self._timeout - pause
-        if known is None and self.backend.swaps_blind:
-            known = self._recent.get(stored_key, NO_RECORD)
+        """Apply a rule atomically, and return its result and the record.
 
+        `known` is the record as the caller last saw it. If it has not changed since, that saves a read.
+        """
+        stored_key = to_bytes(self._prefix + key)
+        # Back off before an acquire, but never before a release (it passes `known`) or a renewal (it passes `timeout`).
+        if stored_key in self._backoff and known is None and timeout is None:
+            time.sleep(pause := min(self._backoff.pause(stored_key), self._timeout / 10))
+            timeout = self._timeout - pause
+        if known is None and self.backend.swaps_without_reading:
+            known = self._recent.get(stored_key, NO_RECORD)
         return self.retrying(self._try_update, stored_key, rule, [known] if known else [], timeout=timeout)
 
-    def _try_update(self, link: Link, key: bytes, rule: Rule[T], guesses: list[Record]) -> tuple[T, Record]:
+    def _try_update(self, connection: Connection, key: bytes, rule: Rule[T], guesses: list[Record]) -> tuple[T, Record]:
+        """Read the record, run the rule, and swap.
+
+        With a guess of the record, this first tries the guess and an estimated time, and reads only if the swap then
+        fails. The guess is taken off its list, so that the next try starts with a read.
+        """
         if guesses and (clock := self.clock()):
-            # A guess is good for one try.
             record, guessed = guesses.pop(), True
         else:
-            (record, clock), guessed = link.read(key), False
+            (record, clock), guessed = connection.read(key), False
             self._set_clock(clock)
         while True:
             now = max(clock, record.version + 1)
-            verdict, data, expires = rule(self._data(key, record, now), now)
+            result, data, expires = rule(self._data(key, record, now), now)
             reading = None
             if data is not None:
                 new = Record(now, max(expires, now), _encode({"format": FORMAT, **data}) if data else "")
                 latest = clock + (CLOCK_ERROR if guessed else GRACE // 2)
-                answer = link.swap(key, record.version, new, clock - _CLOCK_GRAIN, latest)
+                answer = connection.swap(key, record.version, new, clock - _CLOCK_RESOLUTION, latest)
                 if isinstance(answer, int):
                     self._set_clock(answer)
                     self._note_write(key, new)
-                    return verdict, new
+                    return result, new
                 if not guessed:
-                    self._crowds.lost(key)
+                    self._backoff.note_lost_race(key)
                     raise LostRace(key)
                 reading = answer
             elif not guessed:
-                self._crowds.pop(key, None)
-                return verdict, record
-            (record, clock), guessed = reading or link.read(key), False
+                self._backoff.pop(key, None)
+                return result, record
+            (record, clock), guessed = reading or connection.read(key), False
             self._set_clock(clock)
 
     def clock(self) -> int:
-        """An estimate of the store's time, or 0 before its first answer."""
+        """Estimate the store's time. This is 0 until the store has answered once."""
         return 0 if self._clock_offset is None else time.monotonic_ns() // 1000 + self._clock_offset
 
     def read(self, key: str) -> tuple[Data, int]:
-        """A record's data, empty if there is none, and the store's time."""
+        """Return a record's data, which is empty if there is no record, and the store's time."""
         return self.update(key, lambda data, now: ((data, now), None, 0))[0]
 
     def scan(self, prefix: str) -> Iterator[tuple[str, Data, int]]:
-        """The key and data of each live record under a prefix, and the time. It holds one page in memory."""
+        """Yield the key, the data and the store's time for each live record under a prefix, a page at a time."""
         for key, record, now in self.records(to_bytes(self._prefix + prefix)):
             if data := self._data(key, record, now):
                 yield key.decode("utf-8", "surrogatepass").removeprefix(self._prefix), data, now
 
     def records(self, prefix: bytes) -> Iterator[tuple[bytes, Record, int]]:
+        """Yield the raw records under a prefix, in any namespace, and including the expired ones."""
         cursor = None
         while True:
-            page = self.retrying(lambda link, cursor: link.page(prefix, cursor), cursor)
+            page = self.retrying(lambda connection, cursor: connection.page(prefix, cursor), cursor)
             for key, record in page.records:
                 yield key, record, page.now
             if (cursor := page.cursor) is None:
                 return
 
-    def retrying(self, attempt: Callable[..., T], *arguments: Any, timeout: float | None = None) -> T:
-        """Call ``attempt(link, *arguments)`` until it returns, or time is up."""
+    def retrying(self, operation: Callable[..., T], *arguments: object, timeout: float | None = None) -> T:
+        """Call ``operation(connection, *arguments)`` until it returns. When time is up, raise `StoreUnavailable`."""
         self.was_used = True
         began = time.monotonic()
         timeout = self._timeout if timeout is None else min(timeout, self._timeout)
@@ -127,15 +129,15 @@ class Store:
         tries, cause = 0, ""
         while True:
             try:
-                # Half the time, so that a connection that has gone silent leaves the other half for a new one.
-                result = self.pool.use(attempt, arguments, deadline, timeout / 2)
+                # One try gets half the time, so that a connection that has gone silent leaves time for a new one.
+                result = self.pool.use(operation, arguments, deadline, timeout / 2)
                 break
             except LostRace as race:
                 # The longer an operation has waited, the sooner it tries again.
-                hurry = max(deadline - time.monotonic(), 0) / timeout
-                cause, pause = _CONTENTION, min(self._crowds.pause(race.args[0]), timeout / 10) * hurry**2
-            except self._passing_errors as error:
-                # The last try is often cut short by the deadline, and the one before says more.
+                time_left = max(deadline - time.monotonic(), 0) / timeout
+                cause, pause = _CONTENTION, min(self._backoff.pause(race.args[0]), timeout / 10) * time_left**2
+            except self._transient_errors as error:
+                # The deadline often cuts the last try short. The error of the try before that names the real cause.
                 if not cause or time.monotonic() < deadline:
                     cause = self.backend.describe(error)
                 pause = jitter.backoff(tries, 0.01, 0.5)
@@ -161,16 +163,16 @@ class Store:
 
     def _set_clock(self, now: int) -> None:
         if now and self.backend.clock_runs:
-            # The reply took a while, so an estimate from it is behind the store's clock, never ahead.
+            # The reply took time to arrive, so this estimate is behind the store's clock, and never ahead of it.
             self._clock_offset = now - time.monotonic_ns() // 1000
 
     def _note_write(self, key: bytes, record: Record) -> None:
-        if key in self._crowds:
-            self._crowds.won(key)
+        if key in self._backoff:
+            self._backoff.note_write(key)
         if not record.body:
             self._recent.pop(key, None)
-        elif self.backend.swaps_blind:
-            if len(self._recent) >= _REMEMBERED:
+        elif self.backend.swaps_without_reading:
+            if len(self._recent) >= _MOST_RECENT_RECORDS:
                 self._recent.clear()
             self._recent[key] = record
 
@@ -178,7 +180,7 @@ class Store:
         if record.expires <= now or not record.body:
             return {}
         try:
-            data: Data = _decode(record.body)[0]
+            data: Data = json.loads(record.body)
             written_in = data.pop("format")
         except (ValueError, KeyError, TypeError, AttributeError):
             raise ConfigurationError(f"The record {key!r} in {self.backend.label} is damaged: delete it") from None

@@ -1,4 +1,4 @@
-"""What kind of store a URL names, and which parts of it are secret. It copes with URLs that no parser accepts."""
+"""Tells what kind of store a URL names, and hides its secrets, even in a URL that is too malformed to parse."""
 
 import re
 from collections.abc import Mapping
@@ -8,18 +8,18 @@ from urllib.parse import unquote
 _SQL = ("mysql", "mariadb", "postgres", "postgresql", "sqlite")
 _REDIS = ("redis", "rediss", "valkey", "valkeys", "sentinel", "socket")
 _SECRET_NAME = r"\w*(?:pass|pwd|secret|token)\w*"
-# Greedy, so that a password with an unescaped "@" is hidden whole.
+# The match is greedy, so that a password with an unescaped "@" is hidden whole.
 _PASSWORD = re.compile(r"(://[^:/]*:)(.*)(@)", re.DOTALL)
 _PARAMETER = re.compile(rf"([?&]{_SECRET_NAME}=)([^&]*)()", re.IGNORECASE)
 
 
 def plain(url: str) -> str:
-    """The URL without the prefix that Celery's result backend or kombu's SQL transport wants."""
+    """Remove the prefix that Celery's result backend or kombu's SQL transport wants."""
     return re.sub(r"^(db|sqla|sqlalchemy)\+", "", url.strip())
 
 
 def kind_of(url: str) -> str | None:
-    """One of "sql", "redis" and "memory", or None."""
+    """Return "sql", "redis" or "memory", or None for any other URL."""
     scheme, found, _ = plain(url).partition("://")
     family = scheme.partition("+")[0] if found else ""
     return "sql" if family in _SQL else "redis" if family in _REDIS else "memory" if family == "memory" else None
@@ -40,7 +40,7 @@ def has_password_parameter(url: str) -> bool:
 
 
 def secrets_of(url: str, options: Mapping[str, Any]) -> tuple[str, ...]:
-    """Longest first, so that removing one leaves no part of another."""
+    """List the secrets, longest first, so that removing one from a message leaves no part of another."""
     found = {
         match[2] for part in split_list(url) for regex in (_PASSWORD, _PARAMETER) for match in regex.finditer(part)
     }

@@ -1,25 +1,30 @@
-"""The task classes."""
+"""The task classes that users name as ``base``."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from celery import Celery, Task, states
 from celery.exceptions import Ignore
 from celery.result import EagerResult
 from celery.utils.imports import symbol_by_name
+from kombu import Producer
 
 from celery_dblock.errors import TaskDropped
-from celery_dblock.locks import status
 from celery_dblock.locks.lease import Lease
+from celery_dblock.locks.records import change_lock, read_lock
+from celery_dblock.locks.status import LockStatus, status_of
+from celery_dblock.policy.inspection import clear
+from celery_dblock.policy.model import Outcome
 from celery_dblock.stores.connect import store_for
-from celery_dblock.tasks import guard
-from celery_dblock.tasks.options import Options, read_options
+from celery_dblock.tasks import wrapping
+from celery_dblock.tasks.execution import running_execution
+from celery_dblock.tasks.options import options_of
 from celery_dblock.tasks.publish import publish
 from celery_dblock.util.units import Duration
 
 
-class LockedTask(Task):
+class LockedTask(Task):  # type: ignore[type-arg]
     """All that `SingletonTask` and `ThrottledTask` do. They differ only in their defaults."""
 
     lock_concurrency: int | None
@@ -35,82 +40,137 @@ class LockedTask(Task):
     lock_debounce: Duration | None = None
     lock_debounce_max: Duration | None = None
 
-    _outermost: type | None = None
-    """The class whose ``__call__`` takes the lock. None for Celery's own tasks, which ``task_cls`` makes ours too."""
-
     @classmethod
     def bind(cls, app: Celery) -> Celery:
+        """Celery calls this for each task class. Its built-in tasks get here too under ``task_cls``, and stay plain."""
         super().bind(app)
         if cls.run is not Task.run and not str(cls.name).startswith("celery."):
-            guard.protect(cls)
+            wrapping.wrap(cls)
         return app
-
-    @cached_property
-    def _options(self) -> Options:
-        # A wrong option is never cached, and so is reported on every use.
-        return read_options(self)
 
     @property
     def lease(self) -> Lease:
-        """The running call's lease."""
-        return Lease(guard.holding_of(self))
+        """The `Lease` of the running call.
 
-    def lock_status(self, /, *args: Any, **kwargs: Any) -> status.LockStatus:
-        """Who holds the lock of a call with these arguments, and when the next may start."""
-        key = self._options.keys(args, kwargs)
-        return status.status_of(key, *status.read_state(store_for(self.app), key))
+        Example::
+
+            @app.task(base=SingletonTask, bind=True)
+            def export(self):
+                return self.lease.token
+        """
+        return Lease(running_execution(self).keeper)
+
+    def lock_status(self, /, *args: Any, **kwargs: Any) -> LockStatus:
+        """Tell who holds a call's lock, and when the next call may start.
+
+        Args:
+            args, kwargs: The arguments of the call, from which its key is made.
+
+        Example::
+
+            is_running = bool(sync.lock_status("acme").holders)
+        """
+        key = options_of(self).keys(args, kwargs)
+        return status_of(key, *read_lock(store_for(self.app), key))
 
     def unlock(self, /, *args: Any, **kwargs: Any) -> bool:
-        """Free the holders and queued marks of this call's key, and tell whether it had any. No task is stopped."""
-        return status.free(store_for(self.app), self._options.keys(args, kwargs), reset=False)
+        """Free a call's lock of its holders and queued marks, and return whether it had any. No task is stopped.
+
+        Args:
+            args, kwargs: The arguments of the call, from which its key is made.
+
+        Example::
+
+            sync.unlock("acme")
+        """
+        return change_lock(store_for(self.app), options_of(self).keys(args, kwargs), clear, reset=False)
 
     def reset_lock(self, /, *args: Any, **kwargs: Any) -> bool:
-        """As `unlock`, and also forget the key's interval and rate."""
-        return status.free(store_for(self.app), self._options.keys(args, kwargs), reset=True)
+        """Do as `unlock` does, and also forget the lock's interval and rate.
+
+        Args:
+            args, kwargs: The arguments of the call, from which its key is made.
+
+        Example::
+
+            sync.reset_lock("acme")
+            sync.delay("acme")  # It runs now, however recent the last run was.
+        """
+        return change_lock(store_for(self.app), options_of(self).keys(args, kwargs), clear, reset=True)
 
     def apply_async(
         self,
         args: Sequence[Any] | None = None,
         kwargs: Mapping[str, Any] | None = None,
         task_id: str | None = None,
-        producer: Any = None,
-        link: Any = None,
-        link_error: Any = None,
+        producer: Producer | None = None,
+        link: object = None,
+        link_error: object = None,
         shadow: str | None = None,
         **options: Any,
     ) -> Any:
-        send = partial(super().apply_async, args, kwargs, shadow=shadow)
+        """Send a call as Celery does. With ``lock_unique``, this may return an earlier call's result instead."""
+        send = partial(super().apply_async, args, kwargs, shadow=shadow)  # type: ignore[arg-type]
         options.update(task_id=task_id, producer=producer, link=link, link_error=link_error)
-        return publish(self, send, args or (), kwargs or {}, options) if self._outermost else send(**options)
+        is_locked = wrapping.locking_class(self)
+        return publish(self, send, args or (), kwargs or {}, options) if is_locked else send(**options)
 
-    def apply(self, *args: Any, **kwargs: Any) -> EagerResult:
+    def apply(self, *args: Any, **kwargs: Any) -> "EagerResult[Any]":
+        """Run a call in this process, as Celery does. If it is dropped, its result is REVOKED."""
         result = super().apply(*args, **kwargs)
-        # Only Ignore stops an eager call without errbacks, but it would read as a success.
+        # Only Ignore stops an eager call without running its errbacks, but Celery would not report that as an error.
         if isinstance(result.result, Ignore) and result.result.args and isinstance(result.result.args[0], TaskDropped):
             return EagerResult(result.id, result.result.args[0], states.REVOKED, name=self.name)
         return result
 
     def on_replace(self, sig: Any) -> Any:
-        # An eager replacement runs inside this call, and would wait for it for ever.
-        if self.request.is_eager and (holding := guard.holding_of(self)):
-            holding.release("handed on")
+        """Release the lock before an eager ``replace()``, because the replacement runs inside this call."""
+        if self.request.is_eager:
+            running_execution(self).release(Outcome.IGNORED)
         return super().on_replace(sig)
 
-    # Naming a base class takes the place of the one that Celery gives a Django project.
-
     def delay_on_commit(self, /, *args: Any, **kwargs: Any) -> None:
+        """Call ``delay`` when Django's transaction commits, as Celery's own task class for Django does."""
         self._django_method("delay_on_commit")(*args, **kwargs)
 
     def apply_async_on_commit(self, /, *args: Any, **kwargs: Any) -> None:
+        """Call ``apply_async`` when Django's transaction commits, as Celery's own task class for Django does."""
         self._django_method("apply_async_on_commit")(*args, **kwargs)
 
-    def _django_method(self, name: str) -> Any:
+    def _django_method(self, name: str) -> Callable[..., None]:
+        """``base=`` replaces the class that Celery gives a Django project, so borrow the method from that class."""
         inherited = getattr(super(), name, None)
         return inherited or partial(getattr(symbol_by_name("celery.contrib.django.task:DjangoTask"), name), self)
 
 
 class SingletonTask(LockedTask):
-    """Calls with equal arguments never overlap. One that cannot start is dropped."""
+    """A task whose calls with equal arguments never overlap. A call that cannot start is dropped.
+
+    Give these options to ``@app.task``, or set them in a subclass. A duration is seconds, a timedelta, or text such as
+    "10m". docs/reference.md has the details.
+
+    Args:
+        lock_concurrency: The most runs at once for a key. The default is 1.
+        lock_interval: The least time between two starts.
+        lock_rate: The most starts in a period, such as "100/m".
+        lock_key: Which calls share the limits: "*" (the default) for those with equal arguments, the names of some
+            parameters, [] for all calls, or a function of the task's arguments.
+        lock_name: Tasks with the same lock name share their locks. The default is the task's name.
+        lock_on_conflict: What becomes of a call that cannot start: "drop" (the default), "return_none", "defer" or
+            "coalesce".
+        lock_ttl: The length of the lease, which is renewed while the task runs. The default is ``dblock_ttl``.
+        lock_on_store_error: "defer", "run" or "fail". The default is ``dblock_on_store_error``.
+        lock_unique: With True, ``delay()`` returns the result of an equal call that is queued or running. With
+            "raise", it raises `LockBusy` instead.
+        lock_unique_ttl: How long a queued call still counts if its message is lost. The default is an hour.
+        lock_debounce: Run only the last call, once calls have paused for this long.
+        lock_debounce_max: Run anyway this long after the first call of a burst.
+
+    Example::
+
+        @app.task(base=SingletonTask, lock_interval="10m")
+        def rebuild_index(): ...
+    """
 
     _gives_defaults = True
     lock_concurrency = 1
@@ -119,7 +179,20 @@ class SingletonTask(LockedTask):
 
 
 class ThrottledTask(LockedTask):
-    """All calls share the limits that you set, across all workers. One that cannot start waits its turn."""
+    """A task whose calls all share the limits that you set, across all workers. A call that cannot start waits.
+
+    It takes the options of `SingletonTask`. These have other defaults:
+
+    Args:
+        lock_concurrency: None, for no limit. Set this, ``lock_rate`` or ``lock_interval``.
+        lock_key: [], so that all calls share one lock.
+        lock_on_conflict: "defer".
+
+    Example::
+
+        @app.task(base=ThrottledTask, lock_rate="100/m", lock_concurrency=5, lock_key="tenant")
+        def call_api(tenant, payload): ...
+    """
 
     _gives_defaults = True
     lock_concurrency = None

@@ -1,4 +1,8 @@
-"""Makes one key of one call, however it is spelled, and on either side of the serializer."""
+"""Makes a lock's key from a call's arguments.
+
+A call has the same key whether an argument is given by position, by keyword or by default, and both before and after
+the serializer. Keys are stored, so their spelling must never change.
+"""
 
 import contextlib
 import inspect
@@ -12,32 +16,30 @@ from typing import Any
 from kombu.utils.json import JSONEncoder
 
 from celery_dblock.errors import ConfigurationError
-from celery_dblock.util.text import digest, json_encoder, shorten
+from celery_dblock.tasks import Args, CeleryTask, Kwargs
+from celery_dblock.util.text import digest, shorten
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
-# Text that reads as no other JSON value needs no quotes, which keeps keys easy to type.
+# A word that cannot be mistaken for another JSON value needs no quotes, which keeps keys easy to type.
 _BARE = re.compile(r"(?!(?:true|false|null|NaN|Infinity)\Z)[A-Za-z_][\w.@/-]*", re.ASCII)
-_spell = json_encoder(sort_keys=True)
+_spell = json.JSONEncoder(separators=(",", ":"), sort_keys=True).encode
 
 
 class KeyMaker:
-    def __init__(self, task: Any, lock_name: str, lock_key: object) -> None:
+    """Call it with a task's args and kwargs, to get the key that its ``lock_key`` option asks for."""
+
+    def __init__(self, task: CeleryTask, lock_name: str, lock_key: object) -> None:
         self.lock_name = lock_name
         self._task_name = task.name
         self._signature = inspect.signature(task.run)
         self._models = _pydantic_models(task.run)
         self._text_keys = task.serializer == "json"
-        parameters = self._signature.parameters
-        self._parameters = tuple(parameters)
-        is_simple = all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters.values())
-        self._defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
-        self._positional_counts = range(len(parameters) - len(self._defaults), len(parameters) + 1 if is_simple else 0)
-
+        self._parameters = tuple(self._signature.parameters)
         self._function: Callable[..., object] | None = lock_key if callable(lock_key) else None
         self._names = None if self._function or lock_key == "*" else self._checked_names(lock_key)
-        self.merges_distinct_calls = lock_key != "*" and not set(parameters) <= set(self._names or ())
+        self.merges_distinct_calls = lock_key != "*" and not set(self._parameters) <= set(self._names or ())
 
-    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    def __call__(self, args: Args, kwargs: Kwargs) -> str:
         if self._names == () or not (self._parameters or self._function):
             return shorten(self.lock_name)
         arguments = self._bind(args, kwargs)
@@ -46,14 +48,10 @@ class KeyMaker:
         elif self._names:
             values = [arguments[name] for name in self._names]
         else:
-            # Only a digest, since arguments can be secret.
-            is_plain = _SCALARS.issuperset(map(type, arguments.values()))
-            spelled = _spell(arguments if is_plain else self._checked_plain(arguments))
-            return shorten(f"{self.lock_name}:#{digest(spelled)}")
-        words = (
-            value if isinstance(value, str) and _BARE.fullmatch(value) else _spell(value)
-            for value in self._checked_plain(values)
-        )
+            # Use a digest, since arguments can be secret.
+            return shorten(f"{self.lock_name}:#{digest(_spell(self._checked_plain(arguments)))}")
+        plain = self._checked_plain(values)
+        words = (value if isinstance(value, str) and _BARE.fullmatch(value) else _spell(value) for value in plain)
         return shorten(f"{self.lock_name}:{','.join(words)}")
 
     def _checked_names(self, lock_key: object) -> tuple[str, ...]:
@@ -67,18 +65,12 @@ class KeyMaker:
                 raise ConfigurationError(f"{problem}: {name!r} is no parameter of the task, which has {known}")
         return tuple(names)
 
-    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        # Signature.bind is slow, and most calls are simply positional.
-        if not kwargs and len(args) in self._positional_counts:
-            arguments = self._defaults.copy()
-            for position, value in enumerate(args):
-                arguments[self._parameters[position]] = value
-        else:
-            bound = self._signature.bind(*args, **kwargs)
-            bound.apply_defaults()
-            arguments = dict(bound.arguments)
+    def _bind(self, args: Args, kwargs: Kwargs) -> dict[str, Any]:
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        arguments = bound.arguments
         for name, model in self._models.items():
-            # The caller has a model where the worker has a raw dict. If it is invalid, the task will say so.
+            # The sender has a pydantic model where the worker has a dict. If that is invalid, the task will say so.
             if isinstance(arguments.get(name), dict):
                 with contextlib.suppress(ValueError):
                     arguments[name] = _without_random_defaults(model.model_validate(arguments[name]))
@@ -90,10 +82,10 @@ class KeyMaker:
         try:
             inspect.signature(function).bind(*args, **kwargs)
         except TypeError:
-            # Such as ``lambda tenant, **rest: tenant``.
+            # The function takes arguments by name, as in ``lambda tenant, **rest: tenant``.
             args, kwargs = (), {**dict(zip(self._parameters, args, strict=False)), **kwargs}
         except ValueError:
-            pass  # A built-in that has no signature.
+            pass  # The function is a built-in that has no signature.
         return [function(*args, **kwargs)]
 
     def _checked_plain(self, value: object) -> Any:
@@ -106,7 +98,11 @@ class KeyMaker:
 
 
 def _plain(value: Any, text_keys: bool) -> Any:
-    """The value as JSON would hold it. What JSON lacks is tagged with its kind, under a key that no dict gets."""
+    """Convert a value to plain JSON. A type that JSON lacks becomes a dict such as {"$date": ...}.
+
+    A real dict cannot look like that, because `_dict_key` escapes the "$". With `text_keys`, a dict's keys become text,
+    as they do in the JSON serializer.
+    """
     if type(value) in _SCALARS:
         return value
     if isinstance(value, dict | Mapping):
@@ -120,14 +116,14 @@ def _plain(value: Any, text_keys: bool) -> Any:
     if isinstance(value, type) or inspect.isroutine(value):
         return {"$name": f"{value.__module__}.{value.__qualname__}"}
     if hasattr(value, "model_dump"):
-        # Not its dump, which hides secrets alike and lists sets in any order.
+        # Not model_dump(), which makes all secrets look equal, and lists a set in any order.
         return _plain(dict(value), text_keys)
     if hasattr(value, "get_secret_value"):
         return {"$secret": digest(_spell(_plain(value.get_secret_value(), text_keys)))}
     try:
         encoded = JSONEncoder().default(value)
     except TypeError:
-        # Only pickle can carry it, so it is told apart by what pickle would keep.
+        # Only pickle can send this value, so tell it from others by what pickle would keep.
         recipe = value.__reduce_ex__(4)
         parts = recipe if isinstance(recipe, str) else [*recipe[:3], *(list(rest or ()) for rest in recipe[3:5])]
         return {"$object": _plain(parts, text_keys=False)}
@@ -136,16 +132,15 @@ def _plain(value: Any, text_keys: bool) -> Any:
     return _plain(encoded, text_keys)
 
 
-def _dict_key(key: Any, text_keys: bool) -> str:
+def _dict_key(key: object, text_keys: bool) -> str:
     plain = key if type(key) is str else _plain(key, text_keys)
     if isinstance(plain, str):
         return f"${plain}" if plain.startswith("$") else plain
-    # The JSON serializer turns other keys into text.
     return _spell(plain) if text_keys else f"$key:{_spell(plain)}"
 
 
 def _without_random_defaults(model: Any) -> Any:
-    """A default that is made anew each time, such as a UUID, would give one call many keys."""
+    """Blank the defaults that are new each time, such as a UUID. They would give one call many keys."""
     random: dict[str, None] = {}
     for name, field in type(model).model_fields.items():
         with contextlib.suppress(TypeError):

@@ -1,4 +1,4 @@
-"""A task's ``lock_*`` options, checked."""
+"""Reads and checks a task's ``lock_*`` options."""
 
 import difflib
 import inspect
@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from celery_dblock.errors import ConfigurationError
-from celery_dblock.locks.calls import Limits, parse_concurrency
+from celery_dblock.policy.model import Limits, parse_concurrency
 from celery_dblock.settings import checked, one_of, parse_on_store_error, parse_ttl, read_settings, suggestion
+from celery_dblock.tasks import CeleryTask
 from celery_dblock.tasks.keys import KeyMaker
 from celery_dblock.util.units import parse_duration, parse_rate
 
@@ -19,7 +20,7 @@ def _parse_name(value: object) -> str:
     return value
 
 
-_PARSERS: dict[str, Callable[[Any], Any]] = {
+_PARSERS: dict[str, Callable[[object], object]] = {
     "lock_concurrency": parse_concurrency,
     "lock_interval": parse_duration,
     "lock_rate": parse_rate,
@@ -35,7 +36,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
 }
 _REQUIRED = ("lock_key", "lock_on_conflict", "lock_unique", "lock_unique_ttl")
 
-_FOREIGN = {
+_OPTIONS_OF_OTHER_LIBRARIES = {
     "once": "celery-once: use lock_unique, and lock_key for its keys",
     "unique_on": "celery-singleton: use lock_key",
     "raise_on_duplicate": 'celery-singleton: use lock_unique="raise"',
@@ -48,15 +49,24 @@ class Options:
     limits: Limits
     keys: KeyMaker
     on_conflict: str
+    """As for `Attempt`. The user's "return_none" is "drop" here, with `returns_none` set."""
+    returns_none: bool
     on_store_error: str
     unique: bool | str
 
 
-def read_options(task: Any) -> Options:
-    def reject(problem: str) -> NoReturn:
-        raise ConfigurationError(f"Task {task.name}: {problem}")
+def options_of(task: CeleryTask) -> Options:
+    """Return a task's options, which are read once. If one is wrong, every use of the task raises the error again."""
+    options: Options | None = task.__dict__.get("_dblock_options")
+    return options or task.__dict__.setdefault("_dblock_options", _read_options(task))
 
-    _check_names(task, reject)
+
+def _reject(task: CeleryTask, problem: str) -> NoReturn:
+    raise ConfigurationError(f"Task {task.name}: {problem}")
+
+
+def _read_options(task: CeleryTask) -> Options:
+    _check_names(task)
     given = {name: _parsed(task, name) for name in _PARSERS}
     settings = read_settings(task.app)
     options = Options(
@@ -71,17 +81,18 @@ def read_options(task: Any) -> Options:
             max_delay=settings.max_delay,
         ),
         keys=KeyMaker(task, given["lock_name"] or task.name, given["lock_key"]),
-        on_conflict=given["lock_on_conflict"],
+        on_conflict=given["lock_on_conflict"].replace("return_none", "drop"),
+        returns_none=given["lock_on_conflict"] == "return_none",
         on_store_error=given["lock_on_store_error"] or settings.on_store_error,
         unique=given["lock_unique"],
     )
-    _check_combination(task, options, reject)
-    _check_nothing_is_discarded_by_default(task, options, reject)
+    _check_combination(task, options)
+    _check_nothing_is_discarded_by_default(task, options, shares_lock=bool(given["lock_name"]))
     return options
 
 
-def _parsed(task: Any, name: str) -> Any:
-    # A function among a class's attributes would come back as a bound method.
+def _parsed(task: CeleryTask, name: str) -> Any:
+    # Plain getattr would turn a function, such as a lock_key, into a bound method.
     value = inspect.getattr_static(task, name)
     if not inspect.isfunction(value):
         value = getattr(task, name)
@@ -90,45 +101,46 @@ def _parsed(task: Any, name: str) -> Any:
     return checked(f"Task {task.name}: {name}={value!r}", value, _PARSERS[name])
 
 
-def _check_names(task: Any, reject: Callable[[str], NoReturn]) -> None:
+def _check_names(task: CeleryTask) -> None:
     for name in dir(task):
-        if name in _FOREIGN:
-            reject(f"{name} is an option of {_FOREIGN[name]}")
+        if name in _OPTIONS_OF_OTHER_LIBRARIES:
+            _reject(task, f"{name} is an option of {_OPTIONS_OF_OTHER_LIBRARIES[name]}")
         if name.lower().startswith("lock_") and name not in _PARSERS and name != "lock_status":
-            # A class may have methods of its own with such names.
+            # A user's class may have its own methods that start with lock_. Only object to one that looks misspelt.
             is_method = inspect.isroutine(inspect.getattr_static(task, name))
             if not is_method or difflib.get_close_matches(name, _PARSERS, cutoff=0.75):
-                reject(f"there is no option {name}: {suggestion(name, _PARSERS)}")
+                _reject(task, f"there is no option {name}: {suggestion(name, _PARSERS)}")
 
 
-def _check_combination(task: Any, options: Options, reject: Callable[[str], NoReturn]) -> None:
+def _check_combination(task: CeleryTask, options: Options) -> None:
     limits = options.limits
     if not (limits.concurrency or limits.interval or limits.rate or limits.debounce or options.unique):
-        reject("it limits nothing: set lock_rate, lock_concurrency or lock_interval")
+        _reject(task, "it limits nothing: set lock_rate, lock_concurrency or lock_interval")
     if limits.debounce and options.unique:
-        reject("lock_debounce keeps the last call and lock_unique the first: remove one of them")
+        _reject(task, "lock_debounce keeps the last call and lock_unique the first: remove one of them")
     if limits.debounce_max and not limits.debounce:
-        reject("lock_debounce_max has no effect alone: set lock_debounce")
+        _reject(task, "lock_debounce_max has no effect alone: set lock_debounce")
     if limits.debounce and limits.debounce_max and limits.debounce_max < limits.debounce:
-        reject("lock_debounce_max is shorter than lock_debounce: raise it")
+        _reject(task, "lock_debounce_max is shorter than lock_debounce: raise it")
     if options.unique is True and str(task.app.conf.result_backend).startswith("rpc"):
-        reject('lock_unique=True shares a result, which the rpc:// backend cannot: use "raise", or another backend')
+        remedy = 'use "raise", or another backend'
+        _reject(task, f"lock_unique=True shares a result, which the rpc:// backend cannot: {remedy}")
 
 
-def _check_nothing_is_discarded_by_default(task: Any, options: Options, reject: Callable[[str], NoReturn]) -> None:
+def _check_nothing_is_discarded_by_default(task: CeleryTask, options: Options, shares_lock: bool) -> None:
+    """Where distinct calls could be dropped or merged, the user must have chosen that, and not just inherited it."""
     defaults = next(kind for kind in type(task).__mro__ if "_gives_defaults" in vars(kind))
     above = (task, *type(task).__mro__[: type(task).__mro__.index(defaults)])
     chosen = {name for place in above for name in vars(place)}
     if "lock_key" not in chosen:
         remedy = 'set lock_key to "*" for equal arguments, to some of their names, or to [] for any call'
         if options.limits.debounce:
-            reject(f"lock_debounce must be told which calls replace each other: {remedy}")
-        if defaults.lock_key != "*" and (options.unique or options.on_conflict == "coalesce"):  # type: ignore[attr-defined]
+            _reject(task, f"lock_debounce must be told which calls replace each other: {remedy}")
+        if vars(defaults)["lock_key"] != "*" and (options.unique or options.on_conflict == "coalesce"):
             option = "lock_unique" if options.unique else 'lock_on_conflict="coalesce"'
-            reject(f"{option} must be told which calls are the same: {remedy}")
+            _reject(task, f"{option} must be told which calls are the same: {remedy}")
     decided = "lock_on_conflict" in chosen or options.unique or options.limits.debounce
-    if options.on_conflict == "drop" and not decided and (task.lock_name or options.keys.merges_distinct_calls):
-        cause = "lock_name shares the lock with other tasks" if task.lock_name else "lock_key leaves out an argument"
-        reject(
-            f'{cause}, so distinct work would be dropped: set lock_on_conflict to "defer", or to "drop" if you mean it'
-        )
+    if options.on_conflict == "drop" and not decided and (shares_lock or options.keys.merges_distinct_calls):
+        cause = "lock_name shares the lock with other tasks" if shares_lock else "lock_key leaves out an argument"
+        remedy = 'set lock_on_conflict to "defer", or to "drop" if you mean it'
+        _reject(task, f"{cause}, so distinct work would be dropped: {remedy}")

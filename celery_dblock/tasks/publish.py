@@ -1,115 +1,109 @@
-"""The sender's half of ``lock_unique`` and ``lock_debounce``. If the store is down, the call just goes out."""
+"""The sender's half of ``lock_unique`` and ``lock_debounce``. If the store is down, the call is simply sent."""
 
 import contextlib
 import json
-from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime, timezone
+from collections.abc import Callable
 from typing import Any
 
 from celery import uuid
-from celery.utils.time import maybe_iso8601, maybe_make_aware
 
 from celery_dblock.beat.headers import SLOT
 from celery_dblock.errors import StoreUnavailable
-from celery_dblock.locks import acquiring, marks
-from celery_dblock.locks.calls import Refusal
-from celery_dblock.locks.lease import change_later
-from celery_dblock.locks.state import Burst, change_lock
+from celery_dblock.locks.acquisition import as_error
+from celery_dblock.locks.records import change_later, change_lock
+from celery_dblock.policy import debounce, marks, unique
+from celery_dblock.policy.model import Drop, Submission
+from celery_dblock.policy.record import Burst
 from celery_dblock.stores.connect import store_for
-from celery_dblock.stores.store import Store
-from celery_dblock.tasks import endings, guard, messages, results
-from celery_dblock.tasks.options import Options
+from celery_dblock.tasks import Args, CeleryTask, Kwargs, deferral, headers, results
+from celery_dblock.tasks.execution import running, running_execution
+from celery_dblock.tasks.options import options_of
 from celery_dblock.util.broker import confirming_producer
 from celery_dblock.util.units import SECOND
 
-Send = Callable[..., Any]
+Send = Callable[..., object]
+SendOptions = dict[str, Any]
+"""The options that the user gave to ``apply_async``."""
 
-# A call with any of these is part of something larger, which waits for this very call.
-_IDENTITY = ("task_id", "link", "link_error", "chain", "chord", "group_id")
-
-
-def publish(task: Any, send: Send, args: Sequence[Any], kwargs: Mapping[str, Any], given: dict[str, Any]) -> Any:
-    """Call `send` with the message's options, unless an earlier call stands in for this one."""
-    if given["task_id"] and guard.holding_of(task):
-        endings.note_sending(task.request, given)
-    if not given.get("retries") or given["producer"]:
-        return _publish(task, send, args, kwargs, given)
-    # The attempt before is about to go on record as finished, and then no copy of it can make up for a lost retry.
-    with confirming_producer(task.app) as producer:
-        return _publish(task, send, args, kwargs, given | {"producer": producer})
+_WORKFLOW_OPTIONS = ("task_id", "link", "link_error", "chain", "chord", "group_id")
+"""A call with any of these is never merged into another, because something waits for this very call."""
 
 
-def _publish(task: Any, send: Send, args: Sequence[Any], kwargs: Mapping[str, Any], given: dict[str, Any]) -> Any:
-    options: Options = task._options
-    headers = given.get("headers") or {}
+def publish(task: CeleryTask, send: Send, args: Args, kwargs: Kwargs, given: SendOptions) -> object:
+    """Call ``send(**given)`` and return its result, unless an earlier call stands in for this one."""
+    if given["task_id"] and _is_the_running_attempt(task, given):
+        running_execution(task).was_resent = True
+    # A retry must be confirmed. Once the attempt before it has finished, no duplicate makes up for one that is lost.
+    if given.get("retries") and not given["producer"]:
+        with confirming_producer(task.app) as producer:
+            return _mark_and_send(task, send, args, kwargs, given | {"producer": producer})
+    return _mark_and_send(task, send, args, kwargs, given)
+
+
+def _is_the_running_attempt(task: CeleryTask, given: SendOptions) -> bool:
+    is_same = ((given.get(name) or 0) == (task.request.get(name) or 0) for name in ("retries", "replaced_task_nesting"))
+    return given["task_id"] == task.request.id and all(is_same)
+
+
+def _mark_and_send(task: CeleryTask, send: Send, args: Args, kwargs: Kwargs, given: SendOptions) -> object:
+    options, given_headers = options_of(task), given.get("headers") or {}
     if given.get("serializer"):
-        given["headers"] = headers = {**headers, messages.WIRE: given["serializer"]}
-    # A deferred call has its marks already. Of two messages for a slot, only a worker can tell which one counts.
-    if not (options.unique or options.limits.debounce) or messages.NOTES in headers or SLOT in headers:
-        return send(**given)
-    if options.limits.debounce and given.get("retries"):
+        given["headers"] = {**given_headers, headers.SERIALIZER: given["serializer"]}
+    needs_mark = options.unique or (options.limits.debounce and not given.get("retries"))
+    # A deferred call has its mark already. A slot gets none, since only a worker can tell which of its messages counts.
+    if not needs_mark or headers.NOTES in given_headers or SLOT in given_headers:
         return send(**given)
 
     store, key = store_for(task.app), options.keys(args, kwargs)
-    # An eager call's result is stored nowhere, so another caller would wait for it for ever.
-    can_share = options.unique == "raise" or not task.app.conf.task_always_eager
-    sending = marks.Sending(
-        options.limits,
-        task_id=str(given.get("task_id") or uuid()),
-        delay=_delay(task, given),
-        may_merge=can_share and not any(given.get(name) for name in _IDENTITY) and not guard.holds(key),
-        drops=options.on_conflict in ("drop", "return_none"),
-        coalesces=options.on_conflict == "coalesce",
-    )
-    given["task_id"] = given.get("task_id") or sending.task_id
-    burst_before = None
+    task_id, may_merge = given["task_id"] or uuid(), _may_merge(task, key, given)
+    call = Submission(options.limits, str(task_id), _countdown(task, given), may_merge, options.on_conflict)
+    given["task_id"], burst_before = task_id, None
     with contextlib.suppress(StoreUnavailable):
         if options.limits.debounce:
-            burst_before = _join_burst(task, store, key, sending, given)
-        elif earlier := _enqueue(task, store, key, sending):
+            wait, burst_before = change_lock(store, key, debounce.join_burst, call)
+            given["headers"] = {**(given.get("headers") or {}), headers.NOTES: json.dumps(headers.Notes(noted=True))}
+            if wait > call.countdown:
+                given.update(eta=None, countdown=deferral.countdown(task, min(wait, call.limits.max_delay) / SECOND))
+        elif earlier := _enqueue(task, key, call):
             if options.unique == "raise":
-                raise acquiring.busy(key, earlier)
-            return task.AsyncResult(earlier.holder)
+                raise as_error(key, earlier)
+            return task.AsyncResult(str(earlier.holder))
     try:
         return send(**given)
     except BaseException as error:
-        _undo(task, store, key, sending, burst_before, error)
+        _undo(task, key, call, burst_before, error)
         raise
 
 
-def _enqueue(task: Any, store: Store, key: str, sending: marks.Sending) -> Refusal | None:
-    earlier = change_lock(store, key, marks.enqueue, sending)
-    # A worker that holds a revoked call for its ETA may not say so before then.
-    if earlier and earlier.reason == "queued" and results.is_final(task, str(earlier.holder)):
-        change_lock(store, key, marks.withdraw, earlier.holder)
-        return change_lock(store, key, marks.enqueue, sending)
+def _may_merge(task: CeleryTask, key: str, given: SendOptions) -> bool:
+    # An eager call's result is stored nowhere, so a second caller would wait for it for ever.
+    can_share = options_of(task).unique == "raise" or not task.app.conf.task_always_eager
+    is_from_holder = any(execution.keeper and execution.keeper.key == key for execution in running.get())
+    return can_share and not is_from_holder and not any(given.get(name) for name in _WORKFLOW_OPTIONS)
+
+
+def _enqueue(task: CeleryTask, key: str, call: Submission) -> Drop | None:
+    store = store_for(task.app)
+    earlier = change_lock(store, key, unique.enqueue, call)
+    # The earlier call may have been revoked, and a worker that holds it for its ETA may not remove its mark until then.
+    if earlier and earlier.reason == "queued" and results.final_result(task, str(earlier.holder)):
+        change_lock(store, key, marks.remove, str(earlier.holder))
+        return change_lock(store, key, unique.enqueue, call)
     return earlier
 
 
-def _join_burst(task: Any, store: Store, key: str, sending: marks.Sending, given: dict[str, Any]) -> Burst | None:
-    wait, before = change_lock(store, key, marks.join_burst, sending)
-    given["headers"] = {**(given.get("headers") or {}), messages.NOTES: json.dumps({"noted": True})}
-    if wait > sending.delay:
-        given.update(eta=None, countdown=messages.countdown(task, min(wait, sending.limits.max_delay) / SECOND))
-    return before
-
-
-def _undo(
-    task: Any, store: Store, key: str, sending: marks.Sending, before: Burst | None, error: BaseException
-) -> None:
+def _undo(task: CeleryTask, key: str, call: Submission, burst_before: Burst | None, error: BaseException) -> None:
+    """Remove the marks of a call whose publish has failed."""
     try:
-        change_lock(store, key, marks.withdraw, sending.task_id, before)
+        change_lock(store_for(task.app), key, marks.remove, call.task_id, burst_before)
     except StoreUnavailable:
-        change_later(store, key, marks.withdraw, sending.task_id, before)
-    # Other callers may have been handed this id. The publish error matters more than one from the backend.
-    if task._options.unique is True and sending.may_merge and isinstance(error, Exception):
+        change_later(store_for(task.app), key, marks.remove, call.task_id, burst_before)
+    # Other callers may have been given this id, so end it. An error from the backend must not hide the broker's.
+    if options_of(task).unique is True and call.may_merge and isinstance(error, Exception):
         with contextlib.suppress(Exception):
-            task.backend.mark_as_failure(sending.task_id, error)
+            task.backend.mark_as_failure(call.task_id, error)
 
 
-def _delay(task: Any, given: Mapping[str, Any]) -> int:
-    seconds = given.get("countdown") or 0
-    if not seconds and given.get("eta"):
-        eta = maybe_make_aware(maybe_iso8601(given["eta"]), task.app.timezone)
-        seconds = (eta - datetime.now(timezone.utc)).total_seconds()
-    return max(round(float(seconds) * SECOND), 0)
+def _countdown(task: CeleryTask, given: SendOptions) -> int:
+    seconds = given.get("countdown") or (given.get("eta") and deferral.seconds_until(given["eta"], task.app.timezone))
+    return max(round(float(seconds or 0) * SECOND), 0)

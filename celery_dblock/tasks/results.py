@@ -1,57 +1,57 @@
-"""What the result backend knows of a call, and keeping that safe from the call's other messages."""
+"""What the result backend knows of a call, and how to undo the STARTED that ``track_started`` writes too early."""
 
 import contextlib
 from typing import Any
 
 from celery import states
-from celery.app.task import Context
 from celery.backends.base import DisabledBackend
 
-_EARLIER = "_dblock_earlier_result"
+from celery_dblock.tasks import CeleryTask
+
+Meta = dict[str, Any]
+"""A stored result, with its status and traceback."""
 
 
-def is_ignored(task: Any, request: Context) -> bool:
-    own = vars(request).get("ignore_result")
+def is_ignored(task: CeleryTask) -> bool:
+    """Whether the current call's result is not stored. The call's own option overrides the task's."""
+    own = vars(task.request).get("ignore_result")
     return bool(task.ignore_result if own is None else own)
 
 
-def stores_errors(task: Any, request: Context) -> bool:
-    return bool(task.store_errors_even_if_ignored or not is_ignored(task, request))
+def stores_errors(task: CeleryTask) -> bool:
+    return task.store_errors_even_if_ignored or not is_ignored(task)
 
 
-def is_final(task: Any, task_id: str) -> bool | None:
-    """Whether a call has ended, or None if the backend cannot tell."""
-    if _can_be_asked(task.backend):
-        with contextlib.suppress(Exception):
-            return task.backend.get_task_meta(task_id, cache=False)["status"] in states.READY_STATES
+def final_result(task: CeleryTask, task_id: str) -> Meta | None:
+    """Return the result of a call that has ended, or None if it has not, or the backend cannot tell."""
+    meta = _look_up(task, task_id)
+    return meta if meta and meta["status"] in states.READY_STATES else None
+
+
+def is_missing(task: CeleryTask) -> bool | None:
+    """Whether somebody may still be waiting for the current call's result, or None if the backend does not answer."""
+    if is_ignored(task) or not _keeps_results(task):
+        return False
+    meta = _look_up(task, task.request.get("id"))
+    return None if meta is None else meta["status"] not in states.READY_STATES
+
+
+def restore(task: CeleryTask, meta: Meta) -> None:
+    """Put back the result that Celery overwrote with STARTED when a duplicate of its message arrived."""
+    task.backend.store_result(task.request.get("id"), meta["result"], meta["status"], meta["traceback"], task.request)
+
+
+def undo_started(task: CeleryTask) -> None:
+    """Set a call that is being deferred back to PENDING."""
+    if stores_errors(task) and not final_result(task, task_id := task.request.get("id")):
+        task.backend.store_result(task_id, None, states.PENDING, request=task.request)
+
+
+def _look_up(task: CeleryTask, task_id: str) -> Meta | None:
+    with contextlib.suppress(Exception):
+        return task.backend.get_task_meta(task_id, cache=False) if _keeps_results(task) else None
     return None
 
 
-def is_missing(task: Any, request: Context) -> bool | None:
-    """Whether somebody may still wait for a result, or None if the backend does not answer."""
-    if is_ignored(task, request) or not _can_be_asked(task.backend):
-        return False
-    final = is_final(task, request.id)
-    return None if final is None else not final
-
-
-def _can_be_asked(backend: Any) -> bool:
-    return bool(backend.persistent) and not isinstance(backend, DisabledBackend)
-
-
-# Under ``track_started``, Celery writes STARTED for each message, even over the result of a copy's original.
-
-
-def remember(task: Any, request: Context) -> None:
-    if is_final(task, request.id):
-        setattr(request, _EARLIER, task.backend.get_task_meta(request.id, cache=False))
-
-
-def restore(task: Any, request: Context) -> None:
-    if earlier := request.get(_EARLIER):
-        task.backend.store_result(request.id, earlier["result"], earlier["status"], earlier["traceback"], request)
-
-
-def undo_started(task: Any, request: Context) -> None:
-    if stores_errors(task, request) and not is_final(task, request.id):
-        task.backend.store_result(request.id, None, states.PENDING, request=request)
+def _keeps_results(task: CeleryTask) -> bool:
+    return task.backend.persistent and not isinstance(task.backend, DisabledBackend)

@@ -1,61 +1,58 @@
-"""Lets only one of the messages that beats sent for a slot run. It applies to every task, plain ones too."""
+"""Lets only one of the messages for a slot run. There can be two if a beat took over another's claim.
+
+This applies to every task that our scheduler sends, plain ones too.
+"""
 
 import logging
-from datetime import datetime
-from typing import Any
 
 from celery.app.task import Context
 from celery.exceptions import Ignore
 
 from celery_dblock.beat import ledger
-from celery_dblock.beat.headers import ENTRY, SLOT, TOKEN
+from celery_dblock.beat.headers import ENTRY, TOKEN
 from celery_dblock.errors import ConfigurationError, StoreUnavailable
+from celery_dblock.policy.model import Refusal
 from celery_dblock.stores.connect import store_for
-from celery_dblock.tasks import messages, outages
+from celery_dblock.stores.rules import as_rule
+from celery_dblock.tasks import CeleryTask, canvas, deferral, headers
 from celery_dblock.telemetry import logs
-from celery_dblock.util.units import SECOND, to_moment
 
 
-def check(task: Any, request: Context, on_store_error: str | None = None) -> None:
-    """Returns if the message may run."""
-    headers = request.headers or {}
-    # A retry follows an attempt that passed.
-    if TOKEN not in headers or request.retries:
-        return None
-    entry, token = headers[ENTRY], headers[TOKEN]
-    slot = to_moment(datetime.fromisoformat(headers[SLOT]))
+def check(task: CeleryTask, on_store_error: str | None = None) -> None:
+    """Return if the current message may run, and otherwise raise. A retry passes, since its first attempt did."""
+    request = task.request
+    if not request.headers or TOKEN not in request.headers or request.retries:
+        return
+    entry, token = request.headers[ENTRY], request.headers[TOKEN]
     try:
-        wins = _arrive(task, request, entry, slot, token, on_store_error)
+        is_first = _ask_ledger(task, entry, token, on_store_error)
     except ConfigurationError as error:
-        return _warn(entry, str(error))
-    if wins is None:
+        _warn(entry, str(error))
+        return
+    if is_first is None:
         _warn(entry, "its store does not know the entry. Give beat and the workers one dblock_backend and namespace")
-    elif not wins:
-        dropped = messages.announce_drop(task, request.id, entry, "slot", None, 0)
-        # An entry that fixes its task id shares it with the winner.
+    elif not is_first:
+        dropped = canvas.announce_drop(task, request.id, entry, Refusal("slot"))
+        # If the entry fixes the task id, the result belongs to the message that runs. So does the workflow, always.
         if request.id == token:
-            messages.end(task, Context(vars(request), chain=None, callbacks=None, chord=None), dropped)
+            canvas.end_as_revoked(task, Context(vars(request), chain=None, callbacks=None, chord=None), dropped)
         raise Ignore
-    return None
 
 
-def _arrive(task: Any, request: Context, entry: str, slot: int, token: str, on_store_error: str | None) -> bool | None:
-    store = store_for(task.app)
-    on_store_error = on_store_error or store.settings.on_store_error
+def _ask_ledger(task: CeleryTask, entry: str, token: str, on_store_error: str | None) -> bool | None:
+    store, slot = store_for(task.app), headers.slot_of(task.request) or 0
     while True:
         try:
-            return store.update(ledger.key_of(entry), ledger.Ledger.rule(ledger.arrive, slot, token))[0]
+            return store.update(ledger.key_of(entry), as_rule(ledger.Ledger, ledger.accept_message, slot, token))[0]
         except StoreUnavailable as error:
-            if (choice := outages.choice(error, on_store_error)) == "fail":
+            choice = deferral.outage_choice(error, on_store_error or store.settings.on_store_error)
+            if choice == "fail":
                 raise
-        if choice == "run":
-            return True
-        notes = messages.read_notes(request)
-        delay = min(outages.delay(notes.get("outages", 0)), store.settings.max_delay) / SECOND
-        notes["outages"] = notes.get("outages", 0) + 1
-        messages.defer(task, request, delay, notes, key=entry, reason="store", holder=None)
+            if choice == "run":
+                return True
+            deferral.defer(task, entry, error, headers.read_notes(task.request))
 
 
 def _warn(entry: str, cause: str) -> None:
     message = f"This worker runs the slots of {entry} without checking for doubles: {cause}"
-    logs.remind(f"unchecked {entry}", logging.WARNING, "slot_unchecked", message, entry=entry)
+    logs.log_trouble(f"unchecked {entry}", logging.WARNING, "slot_unchecked", message, entry=entry)

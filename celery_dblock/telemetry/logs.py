@@ -1,4 +1,4 @@
-"""Words the signals as log lines. Each record has an ``action`` attribute, and the signal's arguments as others."""
+"""Writes a log line for each signal. The record has an ``action`` attribute, and one for each of its arguments."""
 
 import logging
 import math
@@ -11,8 +11,8 @@ from celery_dblock.util.text import printable
 
 logger = logging.getLogger("celery_dblock")
 
-_REMIND_EVERY = 60.0
-_reminded: dict[str, float] = {}
+_REPEAT_EVERY = 60.0
+_last_logged: dict[str, float] = {}
 
 _REASONS = {
     "held": "the lock is held",
@@ -34,6 +34,7 @@ _REASONS = {
 
 
 def explain(reason: str, holder: str | None) -> str:
+    """Put the reason for a refusal into words."""
     return _REASONS[reason] + (f" (task {holder})" if holder else "")
 
 
@@ -43,16 +44,16 @@ def log(level: int, action: str, message: str, **fields: Any) -> None:
         logger.log(level, "%s", printable(message), extra={"action": action, **fields})
 
 
-def remind(topic: str, level: int, action: str, message: str, **fields: Any) -> None:
+def log_trouble(topic: str, level: int, action: str, message: str, **fields: Any) -> None:
     """Log lasting trouble when it begins, and then once a minute."""
-    if time.monotonic() - _reminded.get(topic, -math.inf) >= _REMIND_EVERY:
-        _reminded[topic] = time.monotonic()
+    if time.monotonic() - _last_logged.get(topic, -math.inf) >= _REPEAT_EVERY:
+        _last_logged[topic] = time.monotonic()
         log(level, action, message, **fields)
 
 
-def resolve(topic: str, action: str, message: str, **fields: Any) -> None:
-    """Log the end of trouble that `remind` reported."""
-    if _reminded.pop(topic, None) is not None:
+def log_recovery(topic: str, action: str, message: str, **fields: Any) -> None:
+    """Log the end of trouble that `log_trouble` reported."""
+    if _last_logged.pop(topic, None) is not None:
         log(logging.INFO, action, message, **fields)
 
 
@@ -64,56 +65,56 @@ def listen() -> None:
     signals.slot_missed.connect(_slot_missed)
     signals.store_failed.connect(_store_failed)
     signals.store_recovered.connect(_store_recovered)
-    # These two come with every run, and cost nothing for as long as nobody listens.
+    # These two signals come with every run, and are only sent if they have a receiver. So listen only when needed.
     if logger.isEnabledFor(logging.DEBUG):
         signals.lock_acquired.connect(_acquired)
         signals.lock_released.connect(_released)
 
 
-def _about_call(level: int, action: str, sender: Any, fields: dict[str, Any], what: str) -> None:
+def _about_call(level: int, action: str, sender: object, fields: dict[str, Any], what: str) -> None:
     task = getattr(sender, "name", None)
     log(level, action, f"{task or 'lock'}[{fields['task_id'] or '-'}] {what}", task=task, **fields)
 
 
-def _acquired(sender: Any, **fields: Any) -> None:
+def _acquired(sender: object, **fields: Any) -> None:
     _about_call(logging.DEBUG, "acquired", sender, fields, f"acquired {fields['key']} with token {fields['token']}")
 
 
-def _released(sender: Any, **fields: Any) -> None:
+def _released(sender: object, **fields: Any) -> None:
     _about_call(logging.DEBUG, "released", sender, fields, f"released {fields['key']} after {fields['held']:.3f} s")
 
 
-def _lost(sender: Any, **fields: Any) -> None:
+def _lost(sender: object, **fields: Any) -> None:
     _about_call(logging.WARNING, "lost", sender, fields, f"lost its lease on {fields['key']}; another run may overlap")
 
 
-def _dropped(sender: Any, **fields: Any) -> None:
+def _dropped(sender: object, **fields: Any) -> None:
     why = explain(fields["reason"], fields["holder"])
     _about_call(logging.INFO, "dropped", sender, fields, f"dropped on {fields['key']}: {why}")
 
 
-def _deferred(sender: Any, **fields: Any) -> None:
+def _deferred(sender: object, **fields: Any) -> None:
     # An outage has its own line, and would otherwise add one for each call and delivery.
     level = logging.DEBUG if fields["reason"] == "store" else logging.INFO
     why = explain(fields["reason"], fields["holder"])
     _about_call(level, "deferred", sender, fields, f"deferred for {fields['delay']:.1f} s on {fields['key']}: {why}")
 
 
-def _slot_sent(sender: Any, entry: str, slot: datetime, **fields: Any) -> None:
+def _slot_sent(sender: object, entry: str, slot: datetime, **fields: Any) -> None:
     verb = "Took over and sent" if fields["takeover"] else "Sent"
     message = f"{verb} slot {slot.isoformat()} of {entry} as {fields['task_id']}"
     log(logging.INFO, "slot_sent", message, entry=entry, slot=slot, **fields)
 
 
-def _slot_missed(sender: Any, entry: str, slot: datetime, **fields: Any) -> None:
+def _slot_missed(sender: object, entry: str, slot: datetime, **fields: Any) -> None:
     which = "slot" if fields["count"] == 1 else f"{fields['count']} slots up to"
     message = f"Skipped {which} {slot.isoformat()} of {entry}: {_REASONS[fields['reason']]}"
     log(logging.WARNING, "slot_missed", message, entry=entry, slot=slot, **fields)
 
 
-def _store_failed(store: str, error: Exception, **_: Any) -> None:
-    remind(store, logging.WARNING, "store_failed", str(error), store=store, error=error)
+def _store_failed(store: str, error: Exception, **_: object) -> None:
+    log_trouble(store, logging.WARNING, "store_failed", str(error), store=store, error=error)
 
 
-def _store_recovered(store: str, **_: Any) -> None:
-    resolve(store, "store_recovered", f"The store {store} answers again", store=store)
+def _store_recovered(store: str, **_: object) -> None:
+    log_recovery(store, "store_recovered", f"The store {store} answers again", store=store)

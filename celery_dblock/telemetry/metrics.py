@@ -1,7 +1,9 @@
-"""OpenTelemetry instruments fed by the signals. None is labelled by key, since keys are unbounded."""
+"""Feeds OpenTelemetry instruments from the signals. None is labelled by key, since there can be any number of keys."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+
+from celery.utils.dispatch import Signal
 
 from celery_dblock import signals
 
@@ -22,18 +24,16 @@ def listen() -> None:
     lateness = meter.create_histogram("dblock.slot.lateness", "s", "From a slot to its message")
     missed = meter.create_counter("dblock.slots.missed", "{slot}", "Slots that were skipped")
 
-    def task(sender: Any) -> dict[str, str]:
+    def task(sender: object) -> dict[str, str]:
         return {"task": getattr(sender, "name", "")}
 
-    def decided(decision: str) -> Any:
-        return lambda sender, reason="free", **_: decisions.add(
-            1, {**task(sender), "decision": decision, "reason": reason}
-        )
+    def decided(decision: str, sender: object, reason: str = "free", **_: object) -> None:
+        decisions.add(1, {**task(sender), "decision": decision, "reason": reason})
 
-    receivers = {
-        signals.lock_acquired: decided("admitted"),
-        signals.task_dropped: decided("dropped"),
-        signals.task_deferred: decided("deferred"),
+    receivers: dict[Signal, Callable[..., None]] = {
+        signals.lock_acquired: lambda **call: decided("admitted", **call),
+        signals.task_dropped: lambda **call: decided("dropped", **call),
+        signals.task_deferred: lambda **call: decided("deferred", **call),
         signals.lock_released: lambda sender, held, **_: hold_time.record(held, task(sender)),
         signals.lock_lost: lambda sender, **_: lost_leases.add(1, task(sender)),
         signals.store_answered: lambda seconds, **_: latency.record(seconds),

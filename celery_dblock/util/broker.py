@@ -1,31 +1,31 @@
-"""Publishing for messages of which this process has the only copy.
+"""Publishes with RabbitMQ's confirms, for messages that would otherwise be lost without a trace.
 
-Without confirms, a publish to RabbitMQ succeeds even if the message never arrives. The wait for one has no deadline:
-a broker that is only slow would deliver both the message and its repetition.
+Without confirms, a publish to RabbitMQ succeeds even if the message never arrives. The wait for a confirm has no
+deadline, because if we gave up and sent the message again, a broker that was only slow would deliver both.
 """
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 from celery import Celery
-from kombu import pools
+from kombu import Connection, Producer, pools
 
 
-def confirming_connection(app: Celery) -> Any:
-    """It is not yet connected."""
+def confirming_connection(app: Celery) -> Connection:
+    """Return a connection for publishing, which has not connected yet."""
     connection = app.connection_for_write()
     if _lacks_confirms(connection):
-        connection.transport_options = {**connection.transport_options, "confirm_publish": True}
+        connection.transport_options = {**(connection.transport_options or {}), "confirm_publish": True}
     return connection
 
 
-def confirming_producer(app: Celery) -> AbstractContextManager[Any]:
-    """One from a pool, or None if the app's own producers will do."""
-    # The app's first use of its pool applies broker_pool_limit to all pools, so it must come before ours is in use.
-    if not _lacks_confirms(app.pool.connection):
+def confirming_producer(app: Celery) -> AbstractContextManager[Producer | None]:
+    """Lend a producer that waits for confirms. It is None if the app's own producers already do, or need not."""
+    # Use the app's pool first. That applies broker_pool_limit to every pool, which fails for one that is in use.
+    if not _lacks_confirms(app.pool.connection):  # type: ignore[attr-defined]
         return nullcontext()
     return pools.producers[confirming_connection(app)].acquire(block=True)  # type: ignore[no-any-return]
 
 
-def _lacks_confirms(connection: Any) -> bool:
-    return connection.transport.driver_type == "amqp" and not connection.transport_options.get("confirm_publish")
+def _lacks_confirms(connection: Connection) -> bool:
+    options = connection.transport_options or {}
+    return connection.transport.driver_type == "amqp" and not options.get("confirm_publish")

@@ -1,15 +1,16 @@
-"""Random pauses, so that contenders do not come back in step."""
+"""Random pauses, so that processes that were refused together do not all come back together."""
 
 import random
 
-# Workers that seed the global generator alike must still pause differently.
+# Not the global generator, which users may seed with the same value in every worker.
 _random = random.SystemRandom()
 
 
 def around(seconds: float) -> float:
+    """Vary a duration by up to a quarter."""
     return seconds * _random.uniform(0.75, 1.25)
 
 
 def backoff(tries: int, first: float, longest: float) -> float:
-    """A pause of up to `first` seconds, doubled for each earlier try, and never above `longest`."""
+    """Return a pause of up to `first` seconds, doubled for each earlier try, and never above `longest`."""
     return _random.uniform(0, min(first * 2 ** min(tries, 30), longest))

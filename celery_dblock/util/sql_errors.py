@@ -1,10 +1,9 @@
-"""Tells a database's "try again" from its other errors, for each driver."""
+"""Recognises, for each driver, the errors by which a database asks for a statement to be tried again."""
 
 from sqlalchemy.exc import DBAPIError
 
-# Changed since the snapshot, lock wait timeout, deadlock; then serialization failure, deadlock.
-_MYSQL = (1020, 1205, 1213)
-_POSTGRESQL = ("40001", "40P01")
+_MYSQL = (1020, 1205, 1213)  # The row changed since the snapshot, a lock wait timed out, and a deadlock.
+_POSTGRESQL = ("40001", "40P01")  # A serialization failure, and a deadlock.
 
 
 def is_contention(error: DBAPIError) -> bool:

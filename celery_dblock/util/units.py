@@ -1,4 +1,4 @@
-"""Durations and rates as people type them, and the integer microseconds in which records keep time."""
+"""Reads durations and rates as people type them. Records keep time in whole microseconds, and so does this module."""
 
 import math
 import re
@@ -12,8 +12,8 @@ SECOND = 1_000 * MILLISECOND
 MINUTE = 60 * SECOND
 HOUR = 60 * MINUTE
 DAY = 24 * HOUR
-# Keeps every stored time exact as a double, which is all that Redis's Lua has.
 LONGEST = 100 * 365 * DAY
+"""The longest duration. It keeps every stored time exact in Redis's Lua, whose only numbers are doubles."""
 
 Duration = float | timedelta | str
 
@@ -41,7 +41,7 @@ class Rate(NamedTuple):
 
 
 def parse_duration(value: object, least: int = 1) -> int:
-    """Microseconds, from seconds, a timedelta or text. Raises ValueError with the remedy."""
+    """Convert seconds, a timedelta or text to microseconds. For anything else, a ValueError says what to give."""
     if isinstance(value, timedelta):
         length = value.total_seconds() * SECOND
     elif isinstance(value, int | float | Decimal) and not isinstance(value, bool):
@@ -67,7 +67,7 @@ def _spelled_duration(text: str) -> float:
 
 
 def parse_rate(value: object) -> Rate:
-    """A rate from "100/m", "1 per hour", "5/10m", or a bare number for so many a second, as in Celery."""
+    """Read "100/m", "1 per hour" or "5/10m". As in Celery, a bare number means so many a second."""
     remedy = 'give a count above zero and a period, such as "100/m", "1 per hour" or "5/10m"'
     match = re.fullmatch(rf"({_NUMBER})\s*(?:(?:/|per)\s*(.+))?", str(value).strip().lower())
     if not match or not (starts := Fraction(match[1])):
@@ -77,7 +77,7 @@ def parse_rate(value: object) -> Rate:
         period = _UNITS.get(spelled) or parse_duration(spelled)
     except ValueError:
         raise ValueError(remedy) from None
-    # Starts come whole: "0.5/s" is one in two seconds, and "2.5/s" is two in 0.8 s.
+    # Scale a fraction to whole starts: "0.5/s" is one in two seconds, and "2.5/s" is two in 0.8 s.
     whole = max(1, math.floor(starts))
     return Rate(whole, min(math.ceil(period * whole / starts), LONGEST))
 
@@ -87,4 +87,5 @@ def to_datetime(moment: int) -> datetime:
 
 
 def to_moment(aware: datetime) -> int:
+    """Convert to microseconds since 1970."""
     return (aware - _EPOCH) // timedelta(microseconds=1)

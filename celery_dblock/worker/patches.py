@@ -1,55 +1,152 @@
-"""Hooks into Celery, so that a setting is enough and the user imports nothing.
+"""Every patch that this package applies to Celery, each with its reason.
 
-Every ``celery`` command loads this module, so it imports the rest only once there is work for it.
+The tasks of an app that uses nothing of this package are left as they are. Every ``celery`` command loads this module,
+so it imports the rest only when there is work to do. tests/unit/test_celery_internals.py checks what it assumes.
 """
 
-from typing import Any
+from __future__ import annotations
 
-from celery import Task, current_app, signals
+from typing import TYPE_CHECKING
+
+from celery import Celery, Task, signals
+from celery.app import app_or_default
 from celery.app.annotations import resolve_all
+from celery.utils.imports import symbol_by_name
+
+if TYPE_CHECKING:
+    from celery.worker import WorkController
+    from celery.worker.consumer import Consumer
+    from celery.worker.request import Request
+
+    from celery_dblock.tasks import Args, CeleryTask, Kwargs
 
 
 def install() -> None:
+    """Hook into Celery when this package is imported, so that a setting is enough and the user need import nothing.
+
+    Patch: ``Task.annotate``. Senders need the lock options in ``task_annotations`` as much as workers do, and Celery
+    has no signal for a task being set up. No app is known yet, so this one patch is for the whole process. It does
+    nothing to a task that has no such annotation.
+    """
     signals.worker_init.connect(_on_worker_init)
     signals.worker_process_init.connect(_on_child_init)
-    annotate = Task.annotate.__func__
+    annotate = vars(Task)["annotate"].__func__
 
-    # Celery has no signal for a task being set up, and senders need the options as much as workers do.
-    def annotate_and_adopt(cls: Any) -> None:
+    def annotate_and_lock(cls: type[CeleryTask]) -> None:
         annotate(cls)
-        adopt(cls)
+        _lock_if_annotated(cls)
 
-    Task.annotate = classmethod(annotate_and_adopt)
+    Task.annotate = classmethod(annotate_and_lock)  # type: ignore[method-assign, assignment]
 
 
-def adopt(cls: Any) -> None:
-    """Make a plain task a locked one, if ``task_annotations`` gives it lock options."""
+def lock_annotated_tasks(app: Celery) -> None:
+    """Catch up on the tasks that were set up before this package was imported."""
+    for task in app.tasks.values():
+        _lock_if_annotated(type(task))
+
+
+def _lock_if_annotated(cls: type[CeleryTask]) -> None:
+    """Patch: a task's ``__bases__``. An annotation can set attributes, but cannot give a plain task our base class."""
     if hasattr(cls, "_gives_defaults") or not cls.name or cls.name.startswith("celery."):
         return
-    annotated = {name: value for notes in resolve_all(cls.app.annotations, cls) for name, value in notes.items()}
-    # What a base class already has belongs to some other kind of lock.
+    annotated = {name: value for each in resolve_all(cls.app.annotations, cls) for name, value in each.items()}  # type: ignore[attr-defined]
+    # An option that one of its base classes already has belongs to some other locking library.
     if any(name.startswith("lock_") and not hasattr(super(cls, cls), name) for name in annotated):
-        from celery_dblock.tasks import base, guard
+        from celery_dblock.tasks import base, wrapping
 
         throttles = annotated.get("lock_rate") or annotated.get("lock_concurrency", 1) != 1
         cls.__bases__ = (base.ThrottledTask if throttles else base.SingletonTask, *cls.__bases__)
-        guard.protect(cls)
+        wrapping.wrap(cls)
 
 
-def adopt_all(app: Any) -> None:
-    """For tasks that were set up before this package was imported."""
+def _on_worker_init(sender: WorkController, **_: object) -> None:
+    from celery_dblock.worker import bootstep
+
+    lock_annotated_tasks(app := sender.app)
+    if bootstep.uses_dblock(app):
+        app.steps["worker"].add(bootstep.Checks)
+        _extend_requests(app)
+        _check_slots_of_plain_tasks(app)
+    else:
+        signals.task_received.connect(_patch_for_a_slot)
+
+
+def _on_child_init(sender: str, **_: object) -> None:
+    """A child that is spawned, and not forked, inherits no patches."""
+    from celery_dblock.worker import bootstep
+
+    if bootstep.uses_dblock(app_or_default()):
+        _patch_child(sender)
+
+
+def _extend_requests(app: Celery) -> None:
+    """Patch: each task's ``Request`` class. Only its methods hear that a child was killed, and can send events."""
+    from celery_dblock.worker import request
+
     for task in app.tasks.values():
-        adopt(type(task))
+        task.Request = request.extended(symbol_by_name(task.Request))  # type: ignore[assignment]
+    signals.task_revoked.connect(request.on_revoked)
 
 
-def _on_worker_init(sender: Any, **_: Any) -> None:
-    from celery_dblock.worker import bootstep as startup
+def _check_slots_of_plain_tasks(app: Celery) -> list[CeleryTask]:
+    """Patch: ``before_start`` on the class of each plain task. Returns the tasks that were not patched before.
 
-    adopt_all(sender.app)
-    startup.prepare(sender.app)
+    A second message for a slot must not run, and no signal receiver can stop a task. Locked tasks check for themselves.
+    """
+    from celery_dblock.tasks import slot_check, wrapping
+
+    def patch(cls: type[CeleryTask]) -> None:
+        inner = cls.before_start
+
+        def before_start(task: CeleryTask, task_id: str, args: Args, kwargs: Kwargs) -> None:
+            if not wrapping.locking_class(task):
+                slot_check.check(task)
+            inner(task, task_id, args, kwargs)  # type: ignore[arg-type]
+
+        vars(before_start)["checks_slots"] = True
+        cls.before_start = before_start  # type: ignore[method-assign, assignment]
+
+    plain = [task for task in app.tasks.values() if not wrapping.locking_class(task)]
+    unpatched = [task for task in plain if not hasattr(task.before_start, "checks_slots")]
+    for cls in {type(task) for task in unpatched}:
+        patch(cls)
+    return unpatched
 
 
-def _on_child_init(sender: Any, **_: Any) -> None:
-    from celery_dblock.worker import bootstep as startup
+def _patch_child(hostname: str) -> None:
+    """Patch: a task's ``__trace__``. The tracer looked up ``before_start`` when it was built, so build it again."""
+    from celery.app.trace import build_tracer
 
-    startup.prepare_spawned_child(current_app._get_current_object(), sender)
+    for task in _check_slots_of_plain_tasks(app := app_or_default()):
+        task.__trace__ = build_tracer(task.name, task, app.loader, hostname, app=app)
+
+
+def _patch_for_a_slot(sender: Consumer, request: Request, **_: object) -> None:
+    """Patch: the slot's header in a request, so that an app with none of our settings is patched by its first slot.
+
+    Beats may be started with ``-S dblock`` and borrow the broker as their store. Nothing tells their workers before a
+    slot arrives. By then the pool has forked, and the request is all that reaches the child that will run it.
+    """
+    from celery_dblock.beat.headers import TOKEN
+
+    headers = request.request_dict.get("headers") or request.request_dict
+    if TOKEN in headers:
+        if _check_slots_of_plain_tasks(sender.app):
+            _extend_requests(sender.app)
+            sender.update_strategies()
+        headers[TOKEN] = token = _PatchingToken(headers[TOKEN])
+        token.hostname = request.hostname
+
+
+class _PatchingToken(str):
+    """A slot's token. When a prefork child unpickles it, that patches the child, and gives it a plain string."""
+
+    hostname: str
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        return _unpickle_token, (str(self), self.hostname)
+
+
+def _unpickle_token(token: str, hostname: str) -> str:
+    _patch_child(hostname)
+    return token

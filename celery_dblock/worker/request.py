@@ -1,82 +1,91 @@
-"""What a worker's main process does for calls that cannot clean up after themselves: the killed and the revoked."""
+"""The worker's main process cleans up after calls that cannot do so themselves: the killed and the revoked."""
 
 import contextlib
 import functools
 import os
 import time
-from collections.abc import Callable
 from typing import Any
 
+from billiard.einfo import ExceptionInfo
 from celery.app.task import Context
 from celery.exceptions import Ignore, TaskRevokedError
+from celery.worker.request import Request
 
-from celery_dblock.locks import holders, marks
-from celery_dblock.locks.acquiring import HOST
-from celery_dblock.locks.lease import change_later
+from celery_dblock.locks.acquisition import HOST
+from celery_dblock.locks.records import change_later
+from celery_dblock.policy import concurrency, marks
 from celery_dblock.stores.connect import store_for
-from celery_dblock.tasks import messages
-from celery_dblock.util.threads import chores
+from celery_dblock.tasks import CeleryTask, canvas, headers
+from celery_dblock.tasks.options import options_of
+from celery_dblock.tasks.wrapping import locking_class
+from celery_dblock.util.threads import NativeEvent, background_jobs
 
-_LONGEST_DYING = 60.0
+_EXIT_TIMEOUT = 60.0
+"""How long to watch for a child to exit. After that, its lease is left to expire."""
+
+
+class LockReleasingRequest(Request):
+    """Releases the lock of a child that dies, and sends the events of calls that a child dropped or deferred."""
+
+    def on_failure(self, exc_info: ExceptionInfo, send_failed_event: bool = True, return_ok: bool = False) -> None:
+        # A child that has returned a failure has released its own lock.
+        if not return_ok:
+            _release_when_exited(self)
+        error = getattr(exc_info.exception, "exc", exc_info.exception)
+        if isinstance(error, Ignore) and error.args and isinstance(event := error.args[0], canvas.Event):
+            self.send_event(event.kind, **event.fields)
+            if event.fields.get("expired"):
+                _remove_marks(self.task, self)
+        return super().on_failure(exc_info, send_failed_event, return_ok)
+
+    def on_timeout(self, soft: bool, timeout: float) -> None:
+        if not soft:
+            _release_when_exited(self)
+        return super().on_timeout(soft, timeout)
+
+    def terminate(self, *args: Any, **kwargs: Any) -> None:
+        _release_when_exited(self)
+        return super().terminate(*args, **kwargs)
+
+    def cancel(self, *args: Any, **kwargs: Any) -> None:
+        _release_when_exited(self)
+        return super().cancel(*args, **kwargs)
 
 
 @functools.cache
-def request_class(base: Any) -> type:
-    """Extend a task's ``Request``, which lives in the main process."""
-    if hasattr(base, "frees_locks"):
-        return base  # type: ignore[no-any-return]
-
-    class Request(base):
-        frees_locks = True
-
-        def on_failure(self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False) -> Any:
-            # A child that returned has released its own lock.
-            if not return_ok:
-                _free_when_gone(self)
-            error = getattr(exc_info.exception, "exc", exc_info.exception)
-            if isinstance(error, Ignore) and error.args and isinstance(event := error.args[0], messages.Event):
-                self.send_event(event.kind, **event.fields)
-                if event.fields.get("expired"):
-                    _withdraw(self.task, self)
-            return super().on_failure(exc_info, send_failed_event, return_ok)
-
-        def on_timeout(self, soft: bool, timeout: float) -> Any:
-            if not soft:
-                _free_when_gone(self)
-            return super().on_timeout(soft, timeout)
-
-        def terminate(self, *args: Any, **kwargs: Any) -> Any:
-            _free_when_gone(self)
-            return super().terminate(*args, **kwargs)
-
-        def cancel(self, *args: Any, **kwargs: Any) -> Any:
-            _free_when_gone(self)
-            return super().cancel(*args, **kwargs)
-
-    return Request
+def extended(base: type[Request]) -> type[Request]:
+    """Put our methods in front of those of a task's own ``Request`` class."""
+    return base if issubclass(base, LockReleasingRequest) else type("Request", (LockReleasingRequest, base), {})
 
 
-def _free_when_gone(request: Any) -> None:
-    """Celery's hooks may run while the child still lives, and still works. Its lock stands until it does not."""
-    pid, task = request.worker_pid, request.task
+def on_revoked(sender: CeleryTask, request: Context, expired: bool, **_: object) -> None:
+    """A call that is revoked or expires while it waits never reaches the task, so clean up after it here."""
+    if locking_class(sender) or headers.was_deferred(request):
+        _remove_marks(sender, request)
+        canvas.end_workflow(sender, request, TaskRevokedError("expired" if expired else "revoked"))
+
+
+def _release_when_exited(request: Request) -> None:
+    """Celery may call its hooks while the child is still running the task. The lock must last until it has exited."""
+    pid, task = int(request.worker_pid or 0), request.task
     if not pid or pid == os.getpid() or (key := _key(task, request)) is None:
         return
-    give_up = time.monotonic() + _LONGEST_DYING
+    give_up = time.monotonic() + _EXIT_TIMEOUT
 
-    def free() -> Callable[[], bool] | None:
-        if _is_gone(pid):
-            return change_later(store_for(task.app), key, holders.bury, str(request.id), HOST, pid)
+    def release_if_exited() -> NativeEvent | None:
+        if _has_exited(pid):
+            return change_later(store_for(task.app), key, concurrency.release_dead_process, str(request.id), HOST, pid)
         if time.monotonic() < give_up:
-            chores.set(free, time.monotonic() + 0.05)
+            background_jobs.schedule(release_if_exited, time.monotonic() + 0.05)
         return None
 
-    # So that the key is free by the time the death is reported, unless the store is slow.
-    if wait := free():
-        wait()
+    # Wait a moment, so that the key is free by the time the death is reported, unless the store is slow.
+    if released := release_if_exited():
+        released.wait(0.5)
 
 
-def _is_gone(pid: int) -> bool:
-    """Whether a child has exited. It is left for the pool to reap."""
+def _has_exited(pid: int) -> bool:
+    """This does not reap the child, which the pool must do."""
     try:
         if hasattr(os, "waitid"):
             return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
@@ -87,21 +96,13 @@ def _is_gone(pid: int) -> bool:
     return False
 
 
-def on_revoked(task: Any, request: Context, expired: bool) -> None:
-    """A call that is revoked or expires while it waits never reaches the task's own hooks."""
-    _withdraw(task, request)
-    error = TaskRevokedError("expired" if expired else "revoked")
-    messages.fail_chords_ahead(task, request, error)
-    messages.end_successors(task, request, error)
-
-
-def _withdraw(task: Any, request: Any) -> None:
+def _remove_marks(task: CeleryTask, request: Request | Context) -> None:
     if (key := _key(task, request)) is not None:
-        change_later(store_for(task.app), key, marks.withdraw, str(request.id))
+        change_later(store_for(task.app), key, marks.remove, str(request.id))
 
 
-def _key(task: Any, request: Any) -> str | None:
-    # A call whose key cannot be made has taken no lock. A plain task has no options.
+def _key(task: CeleryTask, request: Request | Context) -> str | None:
+    """Return None for a plain task, and for a call whose key cannot be made. Neither has taken a lock."""
     with contextlib.suppress(Exception):
-        return str(task._options.keys(request.args or (), request.kwargs or {}))
+        return options_of(task).keys(request.args or (), request.kwargs or {}) if locking_class(task) else None
     return None

@@ -44,10 +44,11 @@ app.conf.beat_schedule["tick"] = {"task": "tick", "schedule": 1, "options": {"db
 
 BROKEN = """
 from celery_dblock.beat import ledger
-from celery_dblock.locks import lease, rules
+from celery_dblock.locks import lease
+from celery_dblock.policy import concurrency, interval, rate
 
-rules._obstacle = lambda *_: None
-lease.Lease.token = property(lambda self: self._holding.holder.token // 10**6 * 10**6)
+concurrency.check = interval.check = rate.check = lambda *_: None
+lease.Lease.token = property(lambda self: self._keeper.holder.token // 10**6 * 10**6)
 ledger._starting_point = lambda record, entry: max(record.cursor - 10**6 * (os.urandom(1)[0] < 100), 1)
 """
 """Takes out the limits, the tokens' order and the slots' bookkeeping, for the checker to notice."""

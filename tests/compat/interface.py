@@ -5,6 +5,7 @@ import inspect
 import pickle
 
 from celery.utils.imports import symbol_by_name
+from click.testing import CliRunner
 
 import celery_dblock
 from celery_dblock import signals
@@ -70,6 +71,7 @@ def describe_commands():
         default = parameter.default if isinstance(parameter.default, str | int) else None
         return {"type": parameter.type.name, "required": parameter.required, "default": default or None}
 
+    CliRunner().invoke(dblock, ["--help"])  # The subcommands are loaded on first use.
     return {
         name: {parameter.opts[0]: describe(parameter) for parameter in command.params}
         for name, command in dblock.commands.items()

@@ -6,8 +6,9 @@ import pytest
 
 from celery_dblock import LockBusy, lock
 from celery_dblock.beat import ledger
-from celery_dblock.locks.state import LockState
+from celery_dblock.policy.record import LockRecord
 from celery_dblock.stores.connect import store_for
+from celery_dblock.stores.rules import as_rule
 
 NOW, LATER = 1_800_000_000_000_000, 4_000_000_000_000_000
 
@@ -37,7 +38,7 @@ ENTRY_1 = {
 
 
 def test_a_lock_of_format_1_opens_whole():
-    state = LockState(LOCK_1, NOW)
+    state = LockRecord(LOCK_1, NOW)
     assert json.loads(json.dumps(state.encode(NOW)[0])) == LOCK_1
     assert (state.holders[0].token, state.holders[0].task_id, state.holders[0].pid) == (NOW, "running", 42)
     assert (state.start.interval, state.windows[0].starts, state.line.next_turn) == (600_000_000, 100, NOW + 2)
@@ -45,9 +46,9 @@ def test_a_lock_of_format_1_opens_whole():
 
 
 def test_an_entry_of_format_1_opens_whole():
-    wins, data, _ = ledger.Ledger.rule(ledger.arrive, NOW, "first")(ENTRY_1 | {"later": 1}, NOW)
+    wins, data, _ = as_rule(ledger.Ledger, ledger.accept_message, NOW, "first")(ENTRY_1 | {"later": 1}, NOW)
     assert (wins, json.loads(json.dumps(data))) == (True, ENTRY_1 | {"claims": [], "later": 1})
-    assert ledger.Ledger.rule(ledger.arrive, NOW, "second")(ENTRY_1, NOW)[0] is False
+    assert as_rule(ledger.Ledger, ledger.accept_message, NOW, "second")(ENTRY_1, NOW)[0] is False
 
 
 @pytest.mark.parametrize("kind", ["redis", "sqlite"])

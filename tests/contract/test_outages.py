@@ -9,10 +9,11 @@ import pytest
 import sqlalchemy as sa
 
 from celery_dblock import LeaseLost, LockBusy, StoreUnavailable, lock
-from celery_dblock.locks import acquiring, holders
-from celery_dblock.locks.calls import Call, Limits
-from celery_dblock.locks.lease import change_later
-from celery_dblock.locks.status import locks_in_force
+from celery_dblock.control.locks import Locks
+from celery_dblock.locks import acquisition
+from celery_dblock.locks.records import change_later
+from celery_dblock.policy import inspection
+from celery_dblock.policy.model import Attempt, Limits
 from celery_dblock.stores.connect import store_for
 from celery_dblock.util.threads import heartbeat
 from tests.support.processes import free_port, wait_for
@@ -47,7 +48,7 @@ def answers(app):
 
 
 def held(app):
-    return [status.key for status in locks_in_force(store_for(app)) if status.holders]
+    return [status.key for status in Locks(app).list() if status.holders]
 
 
 @on_servers
@@ -119,7 +120,7 @@ def test_one_stuck_renewal_costs_no_other_lease(linked):
     with lock("slow", app=app, ttl=600) as slow, lock("quick", app=app, ttl=3) as quick:
         # This renewal is given half a minute, which is ten of the other's leases.
         link.stall_at = b"lock:slow"
-        heartbeat.set(slow._holding._beat, 0)
+        heartbeat.schedule(slow._keeper._on_heartbeat, 0)
         wait_for(lambda: link.stall_at is None)
         until = time.monotonic() + 4
         while time.monotonic() < until:
@@ -136,7 +137,7 @@ def test_failed_releases_that_pile_up_cost_no_lease_and_few_connections(servers,
     with sa.create_engine(url, poolclass=sa.NullPool).begin() as connection:
         connection.execute(sa.text("SELECT * FROM celery_dblock FOR UPDATE"))
         with lock("quick", app=app, ttl=3):
-            waits = [change_later(patient, "stuck", holders.clear, True) for _ in range(40)]
+            waits = [change_later(patient, "stuck", inspection.clear, True) for _ in range(40)]
             until = time.monotonic() + 5
             while time.monotonic() < until:
                 assert held(app) == ["quick"]
@@ -144,14 +145,14 @@ def test_failed_releases_that_pile_up_cost_no_lease_and_few_connections(servers,
         waiting = "datname = current_database() AND wait_event_type = 'Lock'"
         assert connection.scalar(sa.text(f"SELECT count(*) FROM pg_stat_activity WHERE {waiting}")) <= 2
     for wait in waits:
-        wait()
+        assert wait.wait(120)
 
 
 def test_a_call_that_never_got_a_connection_leaves_nothing_to_tidy(make_app, monkeypatch):
     app, tidied = make_app(f"redis://127.0.0.1:{free_port()}", dblock_timeout=0.1), []
-    monkeypatch.setattr(acquiring, "change_later", lambda *arguments: tidied.append(arguments))
-    with pytest.raises(StoreUnavailable):
-        acquiring.try_once(store_for(app), "key", Call(Limits(), "drop", "owner"), None)
+    monkeypatch.setattr(acquisition, "change_later", lambda *arguments: tidied.append(arguments))
+    answer = acquisition.acquire(store_for(app), "key", Attempt(Limits(), "drop", "call"), None)
+    assert isinstance(answer, StoreUnavailable)
     assert tidied == []
 
 

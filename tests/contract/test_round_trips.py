@@ -52,6 +52,6 @@ def test_a_dropped_call_costs_one_trip_and_no_write(wired, make_app):
 
     for _ in ("with the record remembered", "without"):
         [request] = trips(link, call)
-        assert store_for(app).backend.swaps_blind or not re.search(WRITE, request)
+        assert store_for(app).backend.swaps_without_reading or not re.search(WRITE, request)
         store_for(app)._recent.clear()
     assert store_for(app).update("lock:task", lambda *_: (None, None, 0))[1] == before

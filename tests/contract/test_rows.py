@@ -244,11 +244,18 @@ def test_an_orm_select_can_claim_rows_with_a_composite_key_of_text_and_uuid(engi
         (sa.select(sa.func.count(jobs.c.id) + 1), "aggregate"),
         (sa.select(jobs.c.done).group_by(jobs.c.done), "GROUP BY"),
         (sa.select(jobs).distinct(), "DISTINCT"),
+        (sa.select(jobs).having(jobs.c.id > 1), "GROUP BY"),
+        (sa.select(jobs).where(jobs.c.id > 1).group_by(jobs.c.id), "GROUP BY"),
+        (sa.select(jobs).where(sa.text("id > 1")).group_by("id"), "GROUP BY"),
         (sa.select(jobs).limit(5), "pass limit="),
+        (sa.select(jobs).fetch(5), "pass limit="),
+        (sa.select(jobs).offset(5), "OFFSET"),
+        (sa.select(jobs).with_for_update(), "FOR UPDATE"),
         (sa.select(jobs).join(uses, uses.c.job == jobs.c.id), "exactly one table"),
         (sa.text("SELECT * FROM jobs"), "Give a select"),
     ],
 )
+@pytest.mark.oldest
 def test_a_query_that_cannot_be_served_gets_a_clear_error(query, cause):
     with pytest.raises(ConfigurationError, match=cause), claim_rows(sa.create_engine("sqlite://"), query):
         pass

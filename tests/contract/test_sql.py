@@ -69,7 +69,7 @@ def test_a_postgresql_that_is_set_to_repeatable_read_raises_no_serialization_err
 def test_the_stores_statements_are_safe_to_replicate(kind, servers, make_app):
     options = {"connect_args": {"init_command": "SET SESSION binlog_format = 'STATEMENT'"}}
     with lock("key", app=make_app(kind, dblock_backend_options=options)) as lease:
-        assert lease._holding.renew()
+        assert lease._keeper.renew()
     assert "Unsafe statement" not in servers[kind].process.log
 
 

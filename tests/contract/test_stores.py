@@ -37,7 +37,7 @@ def add_one(data, now):
 
 def plant(store, key, record):
     """Write a record as it is, whatever its times."""
-    assert isinstance(store.retrying(lambda link: link.swap(key, 0, record, record.expires, 2**52)), int)
+    assert isinstance(store.retrying(lambda connection: connection.swap(key, 0, record, record.expires, 2**52)), int)
 
 
 def test_a_record_reads_back_with_the_stores_time(store):
@@ -118,8 +118,8 @@ def test_a_writer_that_lost_a_race_gives_way_before_its_next_write(app, monkeypa
             rival.update("key", add_one)
         return add_one(data, now)
 
-    monkeypatch.setattr(contention, "_MEMORY", 3600)
-    monkeypatch.setattr(store._crowds, "pause", lambda key: pauses.append(key) or 0)
+    monkeypatch.setattr(contention, "_FORGET_AFTER", 3600)
+    monkeypatch.setattr(store._backoff, "pause", lambda key: pauses.append(key) or 0)
     store.update("key", interrupted)
     assert (store.read("other")[0], len(pauses)) == ({}, 3)
     for _ in range(20):
@@ -200,7 +200,7 @@ def test_pruning_beside_live_locks_deletes_only_the_dead(kind, count, make_app):
         # These bring dead keys back to life just as they are pruned.
         for n in range(number, count, count // 100):
             with lock(f"dead {n}", app=app, interval=3600) as lease:
-                assert lease._holding.renew()
+                assert lease._keeper.renew()
 
     race(4, work)
     # What is left is counted, not what was deleted: the store's own pruning may have joined in.

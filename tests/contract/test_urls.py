@@ -8,7 +8,7 @@ import pytest
 from celery import Celery
 
 from celery_dblock import ConfigurationError, LockBusy, StoreUnavailable, lock
-from celery_dblock.locks.status import locks_in_force
+from celery_dblock.control.locks import Locks
 from celery_dblock.stores.connect import store_for
 from tests.support.processes import free_port, wait_for
 from tests.support.racing import app_on, race
@@ -18,10 +18,10 @@ from tests.support.topologies import PgBouncer, Sentinel, TlsRedis, redis_cluste
 
 def assert_locks(app):
     with lock("key", app=app, wait=30) as lease:
-        assert [status.key for status in locks_in_force(store_for(app))] == ["key"]
+        assert [status.key for status in Locks(app).list()] == ["key"]
         with pytest.raises(LockBusy), lock("key", app=app):
             pass
-        assert lease._holding.renew()
+        assert lease._keeper.renew()
     assert "hunter2" not in store_for(app).backend.label
 
 
@@ -126,7 +126,7 @@ def test_a_lease_outlives_a_sentinel_failover(cleanup):
     with lock("kept", app=app, ttl=600) as lease:
         wait_for(lambda: replica.client(db=1, password=PASSWORD).exists("dblock::lock:kept"))
         master.process.kill()
-        wait_for(lease._holding.renew, timeout=120)
+        wait_for(lease._keeper.renew, timeout=120)
         with pytest.raises(LockBusy), lock("kept", app=app):
             pass
     assert_locks(app)
@@ -140,8 +140,8 @@ def test_a_cluster_spreads_locks_over_its_nodes_and_lists_them_all(cleanup, make
         with lock(f"spread {number}", app=app, interval=600):
             pass
     assert all(node.client().dbsize() for node in nodes)
-    assert len(list(locks_in_force(store_for(app)))) == 30
-    assert store_for(app).retrying(lambda link: link.warnings()) == []
+    assert len(list(Locks(app).list())) == 30
+    assert store_for(app).retrying(lambda connection: connection.warnings()) == []
 
 
 @pytest.mark.parametrize(

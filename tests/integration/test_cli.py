@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 import pytest
 
 from celery_dblock import lock
-from celery_dblock.locks.status import locks_in_force
+from celery_dblock.control.locks import Locks
 from celery_dblock.stores.connect import store_for
 from tests.support.commands import failure, run, run_json
 from tests.support.processes import free_port
@@ -46,7 +46,7 @@ def test_listing_needs_no_more_memory_for_more_keys(make_app):
             with lock(f"{count} {number}", app=app, interval=600):
                 pass
         tracemalloc.start()
-        assert sum(1 for _ in locks_in_force(store_for(app))) >= count
+        assert sum(1 for _ in Locks(app).list()) >= count
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 2 * peaks[0]

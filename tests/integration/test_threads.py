@@ -14,7 +14,7 @@ def test_a_timer_never_oversleeps_a_job_that_is_due_at_once_or_nearly():
         timer = Timer(most_runners=1)
         for number in range(20_000):
             done = threading.Event()
-            timer.set(done.set, time.monotonic() + number % 100 * 1e-6)
+            timer.schedule(done.set, time.monotonic() + number % 100 * 1e-6)
             assert done.wait(30), f"job {number} never ran"
 
     # A timer's threads last as long as their process, so it gets a process of its own.
@@ -28,7 +28,7 @@ import threading, time
 from celery_dblock.util.threads import heartbeat
 mutex, seen = threading.Lock(), []
 with mutex:
-    heartbeat.set(lambda: seen.append("waiting") or seen.append(mutex.acquire()), 0)
+    heartbeat.schedule(lambda: seen.append("waiting") or seen.append(mutex.acquire()), 0)
     while not seen:
         time.sleep(0.2)
     time.sleep(0.2)

@@ -18,7 +18,7 @@ from celery.utils.dispatch import Signal
 import celery_dblock
 from celery_dblock import signals
 from celery_dblock.stores import pool
-from celery_dblock.util.threads import chores, heartbeat
+from celery_dblock.util.threads import background_jobs, heartbeat
 from tests.support.processes import wait_for
 
 _WATCHED = ("celery_dblock", "celery", "kombu", "redis")
@@ -95,9 +95,9 @@ def close_stores():
 
     def cancel_jobs():
         # A job that is running may set itself again, so they are only gone if none was running beforehand.
-        were_idle = not (chores._at_work or heartbeat._at_work) and chores._ready.empty()
-        for job in chores.jobs():
-            chores.cancel(job)
+        were_idle = not (background_jobs._busy or heartbeat._busy) and background_jobs._ready.empty()
+        for job in background_jobs.jobs():
+            background_jobs.cancel(job)
         return were_idle
 
     wait_for(cancel_jobs, "background jobs to end", timeout=90)

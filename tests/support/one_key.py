@@ -2,9 +2,10 @@
 
 import json
 
-from celery_dblock.locks import holders, marks, rules
-from celery_dblock.locks.calls import Call
-from celery_dblock.locks.state import LockState
+from celery_dblock.policy import admit, concurrency
+from celery_dblock.policy.model import Attempt, Outcome, Owner, Submission
+from celery_dblock.policy.record import LockRecord
+from celery_dblock.stores.rules import as_rule
 
 
 class Key:
@@ -17,22 +18,21 @@ class Key:
     def apply(self, change, *arguments):
         self.now += 1
         data = json.loads(self.body) if self.expires > self.now else {}
-        verdict, data, expires = LockState.rule(change, *arguments)(data, self.now)
+        result, data, expires = as_rule(LockRecord, change, *arguments)(data, self.now)
         if data is not None:
             self.body, self.expires, self.writes = json.dumps(data), expires, self.writes + 1
-        return verdict
+        return result
 
-    def call(self, policy="drop", **fields):
+    def call(self, on_conflict="drop", task_id=None, **fields):
         self.calls += 1
-        return Call(
-            self.limits, policy, f"owner{self.calls}", **{"task_id": f"id{self.calls}", "queues": True, **fields}
-        )
+        task_id = task_id or f"id{self.calls}"
+        return Attempt(self.limits, on_conflict, task_id, task_id, waits_in_broker=True, **fields)
 
-    def admit(self, call=None):
-        return self.apply(rules.admit, call or self.call(), "host", 1)
+    def admit(self, attempt=None, owner_id=None):
+        return self.apply(admit.decide, attempt or self.call(), Owner(owner_id or f"owner{self.now}", "host", 1))
 
-    def release(self, grant, outcome="result"):
-        return self.apply(holders.hand_back, grant.holder, outcome)
+    def release(self, run, outcome=Outcome.RESULT):
+        return self.apply(concurrency.release_if_held, run.holder, outcome)
 
     def send(self, rule, task_id, **fields):
-        return self.apply(rule, marks.Sending(self.limits, task_id, 0, **fields))
+        return self.apply(rule, Submission(self.limits, task_id, **fields))

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from celery_dblock.beat import ledger
 from celery_dblock.beat.entries import entry_of
+from celery_dblock.stores.rules import as_rule
 from celery_dblock.util.units import DAY, HOUR, MINUTE, SECOND
 from tests.support.racing import app_on
 
@@ -31,7 +32,7 @@ class Record:
             assert self.visit(first_seen).claims == []
 
     def apply(self, change, *arguments):
-        verdict, data, expires = ledger.Ledger.rule(change, *arguments)(json.loads(self.body), self.now)
+        verdict, data, expires = as_rule(ledger.Ledger, change, *arguments)(json.loads(self.body), self.now)
         if data is not None:
             assert expires > self.now
             self.body = json.dumps(data)
@@ -45,7 +46,7 @@ class Record:
         self.now, sent, missed = MIDNIGHT + at, [], {}
         for _ in range(200):
             visit = self.visit(entry)
-            self.apply(ledger.settle, visit.claims, [])
+            self.apply(ledger.confirm, visit.claims, [])
             sent += [claim.slot - MIDNIGHT for claim in visit.claims]
             missed |= {miss.reason: miss.skipped for miss in visit.missed}
             if not visit.claims:
@@ -65,10 +66,10 @@ def test_each_slot_runs_once_whatever_replicas_and_workers_do(events):
 
     def step(plan):
         action, claim = plan.pop(0)
-        queue.append(claim) if action == "publish" else record.apply(ledger.settle, [claim], [])
+        queue.append(claim) if action == "publish" else record.apply(ledger.confirm, [claim], [])
 
     def arrive(claim):
-        runs.extend([claim.slot] if record.apply(ledger.arrive, claim.slot, claim.token) else [])
+        runs.extend([claim.slot] if record.apply(ledger.accept_message, claim.slot, claim.token) else [])
 
     def visit():
         return [(action, claim) for claim in record.visit(every).claims for action in ("publish", "confirm")]
@@ -99,7 +100,7 @@ def test_an_interval_keeps_its_grid_through_lateness_and_restarts():
     record = Record(entry())
     assert record.send(entry(), 9 * SECOND) == ([], {})
     assert record.send(entry(loaded_at=MIDNIGHT + 12 * SECOND), 13 * SECOND) == ([10 * SECOND], {})
-    assert record.visit(entry()).come_back == MIDNIGHT + 20 * SECOND
+    assert record.visit(entry()).next_visit == MIDNIGHT + 20 * SECOND
 
 
 @pytest.mark.parametrize(

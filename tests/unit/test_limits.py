@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from celery_dblock.locks import holders
-from celery_dblock.locks.calls import Grant, Limits
+from celery_dblock.policy import concurrency, inspection
+from celery_dblock.policy.model import Arrival, Drop, Limits, Run, Wait
 from celery_dblock.util.units import HOUR, MILLISECOND, MINUTE, SECOND, Rate
 from tests.support.one_key import Key
 
@@ -37,30 +37,30 @@ def test_no_order_of_events_breaks_a_limit(limits, events):
     running, starts, first_starts = {}, [], []
     for event, which, pause in events:
         key.now += pause
-        grant = list(running)[which % len(running)] if running else None
-        if event == "release" and grant:
-            key.release(grant)
-            del running[grant]
-        elif event == "renew" and grant and grant.recorded:
-            if key.apply(holders.renew, grant.holder, limits.ttl):
-                running[grant] = key.now + limits.ttl
+        run = list(running)[which % len(running)] if running else None
+        if event == "release" and run:
+            key.release(run)
+            del running[run]
+        elif event == "renew" and run and run.recorded:
+            if key.apply(concurrency.renew, run.holder, limits.ttl):
+                running[run] = key.now + limits.ttl
             else:
-                del running[grant]
+                del running[run]
         elif event == "unlock":
-            key.apply(holders.clear, False)
-            assert not any(key.apply(holders.renew, g.holder, limits.ttl) for g in running if g.recorded)
+            key.apply(inspection.clear, False)
+            assert not any(key.apply(concurrency.renew, g.holder, limits.ttl) for g in running if g.recorded)
             running.clear()
         elif event in ("drop", "defer", "coalesce", "retry"):
-            call = key.call(is_retry=True, resumed=True) if event == "retry" else key.call(event)
-            writes, verdict = key.writes, key.admit(call)
-            if isinstance(verdict, Grant):
-                running[verdict] = key.now + limits.ttl
-                starts.append(verdict.holder.token)
+            call = key.call(retries=1, arrival=Arrival.RETRY) if event == "retry" else key.call(event)
+            writes, decision = key.writes, key.admit(call)
+            if isinstance(decision, Run):
+                running[decision] = key.now + limits.ttl
+                starts.append(decision.holder.token)
                 first_starts += [] if event == "retry" else [key.now]
             elif event == "drop":
-                assert (verdict.action, key.writes) == ("drop", writes)
+                assert (type(decision), key.writes) == (Drop, writes)
             elif event != "coalesce":
-                assert verdict.action == "defer"
+                assert isinstance(decision, Wait)
         assert sum(expires > key.now for expires in running.values()) <= (limits.concurrency or 1000)
 
     assert starts == sorted(set(starts))
@@ -76,9 +76,9 @@ def test_an_idle_key_admits_and_a_lost_reply_changes_nothing(limits, earlier):
         key.admit(key.call("defer"))
     key.now += 6 * SECOND
     call = key.call()
-    grant, writes = key.admit(call), key.writes
-    assert isinstance(grant, Grant)
-    assert (key.admit(call), key.writes) == (grant, writes)
+    run, writes = key.admit(call, "owner"), key.writes
+    assert isinstance(run, Run)
+    assert (key.admit(call, "owner"), key.writes) == (run, writes)
 
 
 def test_a_call_that_one_limit_refuses_uses_up_nothing_of_another():
@@ -111,9 +111,9 @@ def test_a_failed_run_counts_for_the_interval_and_its_own_retry_passes():
     key.release(key.admit(key.call(task_id="a")))
     assert key.admit().reason == "interval"
     key.now += 50 * SECOND
-    key.release(key.admit(key.call(task_id="a", attempt="1.0", is_retry=True, resumed=True)))
+    key.release(key.admit(key.call(task_id="a", retries=1, arrival=Arrival.RETRY)))
     key.now += 10 * SECOND
-    assert isinstance(key.admit(), Grant)
+    assert isinstance(key.admit(), Run)
 
 
 def test_slots_one_interval_apart_all_run_however_unevenly_they_arrive():
@@ -132,7 +132,7 @@ def test_a_rate_with_a_shorter_period_takes_over_and_the_old_one_lapses():
     key.limits, admitted = Limits(concurrency=None, rate=Rate(10, SECOND)), 0
     for _ in range(1000):
         key.now += 10 * MILLISECOND
-        admitted += isinstance(key.admit(), Grant)
+        admitted += isinstance(key.admit(), Run)
     assert 90 <= admitted <= 100
     key.now += 2 * HOUR
     key.admit()
@@ -148,11 +148,11 @@ def test_starts_of_a_task_with_other_limits_count_on_a_shared_lock():
     assert key.admit().reason == "rate"
 
 
-@pytest.mark.parametrize(("concurrency", "renewed"), [(1, False), (2, True)])
-def test_a_lease_that_the_store_lost_comes_back_only_if_there_is_room(concurrency, renewed):
-    key = Key(Limits(concurrency=concurrency, ttl=MINUTE))
+@pytest.mark.parametrize(("limit", "renewed"), [(1, False), (2, True)])
+def test_a_lease_that_the_store_lost_comes_back_only_if_there_is_room(limit, renewed):
+    key = Key(Limits(concurrency=limit, ttl=MINUTE))
     forgotten = key.admit()
     key.body = "{}"
-    assert isinstance(key.admit(), Grant)
-    assert key.apply(holders.renew, forgotten.holder, MINUTE) is renewed
-    assert not isinstance(key.admit(), Grant)
+    assert isinstance(key.admit(), Run)
+    assert key.apply(concurrency.renew, forgotten.holder, MINUTE) is renewed
+    assert not isinstance(key.admit(), Run)

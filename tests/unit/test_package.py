@@ -8,30 +8,64 @@ from celery_dblock import signals
 from celery_dblock.settings import Settings
 from tests.support.project import ROOT
 
-LAYERS = [{"__init__", "cli", "testing"}, {"worker"}, {"tasks"}, {"beat"}, {"locks"}, {"stores"}]
+PACKAGE = ROOT / "celery_dblock"
+LAYERS = [
+    {"__init__", "cli", "testing"},
+    {"control"},
+    {"worker"},
+    {"tasks"},
+    {"beat"},
+    {"locks"},
+    {"policy"},
+    {"stores"},
+    {"rows", "telemetry", "util", "errors", "settings", "signals"},
+]
+DEPTHS = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 
 
-def depth(part):
-    return next((number for number, layer in enumerate(LAYERS) if part in layer), len(LAYERS))
+def files_of(part):
+    return sorted((PACKAGE / part).rglob("*.py")) or [PACKAGE / f"{part}.py"]
 
 
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def imports_of(part):
+    """Every name that a part of the package imports, inside functions too."""
+    for node in (node for path in files_of(part) for node in ast.walk(ast.parse(path.read_text()))):
         if isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
 
 
+def parts_imported_by(part):
+    return {name.split(".")[1] for name in imports_of(part) if name.startswith("celery_dblock.")} - {part}
+
+
+def test_every_part_of_the_package_has_a_layer():
+    assert {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")} == set(DEPTHS)
+
+
 def test_imports_point_down_the_layers():
-    package, checked = ROOT / "celery_dblock", 0
-    for path in package.rglob("*.py"):
-        part = path.relative_to(package).parts[0].removesuffix(".py")
-        for name in imports_of(path):
-            if name.startswith("celery_dblock."):
-                assert depth(name.split(".")[1]) >= depth(part), f"{path} imports {name}"
-                checked += 1
-    assert checked > 100
+    imports = [(part, other) for part in DEPTHS for other in parts_imported_by(part)]
+    assert [(part, other) for part, other in imports if DEPTHS[other] < DEPTHS[part]] == []
+    assert ("tasks", "locks") in imports
+
+
+def test_the_policy_can_reach_no_store_clock_or_message():
+    outside = {name for name in imports_of("policy") if not name.startswith("celery_dblock.policy")}
+    harmless = ("celery_dblock.util.units.", "collections.abc.", "dataclasses.", "enum", "typing.")
+    assert outside
+    assert {name for name in outside if not name.startswith(harmless)} == set()
+
+
+def test_the_policy_raises_only_for_a_bad_option():
+    functions = (node for path in files_of("policy") for node in ast.walk(ast.parse(path.read_text())))
+    functions = [node for node in functions if isinstance(node, ast.FunctionDef)]
+    raising = [each.name for each in functions if any(isinstance(node, ast.Raise) for node in ast.walk(each))]
+    assert raising == ["parse_concurrency"]
+
+
+def test_the_command_line_reaches_locks_and_schedules_only_through_control():
+    assert parts_imported_by("cli") - LAYERS[-1] == {"control"}
 
 
 def test_every_public_name_option_and_setting_is_in_the_reference():

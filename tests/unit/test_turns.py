@@ -2,11 +2,12 @@
 
 import heapq
 import random
+from dataclasses import replace
 
 import pytest
 
-from celery_dblock.locks import turns
-from celery_dblock.locks.calls import Grant, Limits
+from celery_dblock.policy import turns
+from celery_dblock.policy.model import Limits, Run
 from celery_dblock.util.units import MILLISECOND, SECOND, Rate
 from tests.support.one_key import Key
 
@@ -18,18 +19,18 @@ def drain(key, calls, run_time):
     while agenda:
         at, number, item, give_up = heapq.heappop(agenda)
         key.now = max(key.now, at)
-        if isinstance(item, Grant):
+        if isinstance(item, Run):
             key.release(item)
             continue
         if give_up is None:
-            deliveries, give_up = deliveries + 1, key.now + turns.NEARLY
-        item.patience = max(give_up - key.now, 0)
-        if isinstance(verdict := key.admit(item), Grant):
-            heapq.heappush(agenda, (key.now + run_time(), number, verdict, None))
+            deliveries, give_up = deliveries + 1, key.now + turns.SHORT_WAIT
+        item = replace(item, patience=max(give_up - key.now, 0))
+        if isinstance(decision := key.admit(item), Run):
+            heapq.heappush(agenda, (key.now + run_time(), number, decision, None))
         else:
-            item.turn = verdict.turn
+            item = item.after(decision)
             heapq.heappush(
-                agenda, (key.now + verdict.delay, number, item, give_up if verdict.delay <= item.patience else None)
+                agenda, (key.now + decision.delay, number, item, give_up if decision.delay <= item.patience else None)
             )
     return key.now - began, deliveries / calls
 

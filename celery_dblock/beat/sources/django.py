@@ -23,23 +23,23 @@ from kombu.utils.json import loads
 
 from celery_dblock.beat import entries, ledger
 from celery_dblock.beat.entries import Entry
-from celery_dblock.beat.sources.base import Complain, Definitions
+from celery_dblock.beat.sources.base import ReportProblem, Source
 from celery_dblock.telemetry import logs
 from celery_dblock.util import jitter
 from celery_dblock.util.units import to_datetime, to_moment
 
-# For edits that bypass the models' save(), and so leave no trace in PeriodicTasks.
+# A full reload catches edits that bypass the models' save(), and so leave no trace in PeriodicTasks.
 _FULL_RELOAD_EVERY = 60.0
-# The last is for tables that are yet to be migrated.
+# ProgrammingError is what tables that have not been migrated yet raise.
 _OUTAGES = (InterfaceError, OperationalError, ProgrammingError)
 _MOST_WRITES = 10_000
-"""While so many writes wait for the database, further slots go uncounted."""
-_NOT_DEFINING = ("last_run_at", "total_run_count", "date_changed", "description")
+"""While this many writes are waiting for the database, further slots are not counted in their rows."""
+_IGNORED_FIELDS = ("last_run_at", "total_run_count", "date_changed", "description")
 
 
-class RowDefinitions(Definitions):
-    def __init__(self, app: Celery, complain: Complain) -> None:
-        super().__init__(app, complain)
+class DjangoSource(Source):
+    def __init__(self, app: Celery, report_problem: ReportProblem) -> None:
+        super().__init__(app, report_problem)
         self._rows: dict[str, tuple[object, Entry | None]] = {}
         self._loaded_rows: WeakKeyDictionary[Entry, Any] = WeakKeyDictionary()
         self._last_change: object = None
@@ -74,26 +74,24 @@ class RowDefinitions(Definitions):
     def changed_entries(self) -> list[Entry] | None:
         self._flush()
         with self._database("read"):
-            # Compared for equality, because it comes from the clock of whichever host wrote last.
+            # Compare only for equality, because this time comes from the clock of whichever host wrote last.
             last_change = PeriodicTasks.last_change()
             if last_change == self._last_change and time.monotonic() < self._full_reload_at:
                 return None
-            rows = list(
-                PeriodicTask.objects.filter(enabled=True).select_related("interval", "crontab", "solar", "clocked")
-            )
+            rows = PeriodicTask.objects.filter(enabled=True).select_related("interval", "crontab", "solar", "clocked")
             self._rows = {row.name: self._load(row) for row in rows}
             self._last_change, self._full_reload_at = last_change, time.monotonic() + _FULL_RELOAD_EVERY
             return [entry for _, entry in self._rows.values() if entry]
         return None
 
     def _load(self, row: Any) -> tuple[object, Entry | None]:
-        """A row's entry, and what it was made from, so that an unchanged row keeps it."""
+        """Return what defines a row, and its entry. A row whose definition is unchanged keeps the entry that it had."""
         parts = filter(None, (row, row.interval, row.crontab, row.solar, row.clocked))
         definition = [
             getattr(part, field.attname)
             for part in parts
             for field in part._meta.concrete_fields
-            if field.name not in _NOT_DEFINING
+            if field.name not in _IGNORED_FIELDS
         ] + [row.one_off and row.total_run_count]
         if (known := self._rows.get(row.name)) and known[0] == definition:
             return known
@@ -117,32 +115,30 @@ class RowDefinitions(Definitions):
         options = {name: value for name, value in options.items() if value is not None and value != ""}
         schedule = row.schedule
         if row.clocked:
-            schedule.clocked_time = to_datetime(
-                max(map(_moment, filter(None, (row.clocked.clocked_time, row.start_time))))
-            )
-        args, kwargs = loads(row.args or "[]"), loads(row.kwargs or "{}")
-        return ScheduleEntry(
-            row.name, row.task, None, 0, schedule, args, kwargs, {**options, "headers": headers}, app=self.app
-        )
+            not_before = filter(None, (row.clocked.clocked_time, row.start_time))
+            schedule.clocked_time = to_datetime(max(map(_moment, not_before)))
+        args, kwargs, options["headers"] = loads(row.args or "[]"), loads(row.kwargs or "{}"), headers
+        return ScheduleEntry(row.name, row.task, None, 0, schedule, args, kwargs, options, app=self.app)
 
     def on_claimed(self, entry: Entry, claim: ledger.Claim) -> None:
         if entry.one_off or len(self._writes) >= _MOST_WRITES:
             return
-        # The replica whose claim was taken over may or may not have counted it.
+        # After a takeover, the first replica may already have counted this slot, so count it only if nobody has.
         at = _stored(claim.slot)
         uncounted = ~Q(last_run_at=at) if claim.attempt == 1 else Q(last_run_at__lt=at) | Q(last_run_at=None)
         row = self._row(entry) if entry.every_replica else self._row(entry).filter(uncounted)
         self._write(lambda: row.update(last_run_at=at, total_run_count=F("total_run_count") + 1))
 
-    def on_over(self, entry: Entry, last: int | None) -> None:
-        """A one-off's row is disabled only now: until its slot is sent, a new replica must be able to load it."""
-        row, changes = self._row(entry).filter(enabled=True), {"enabled": False}
+    def on_ended(self, entry: Entry, last: int | None) -> None:
+        """Disable the row. A one-off stays enabled until now, so that a new replica could still load and send it."""
+        row = self._row(entry).filter(enabled=True)
+        changes: dict[str, object] = {"enabled": False}
         if entry.one_off and last:
-            # Unless it has been armed again meanwhile.
+            # Leave the row alone if the user has set it up to fire again in the meantime.
             loaded = self._loaded_rows[entry]
             row = row.filter(total_run_count=loaded.total_run_count)
             if loaded.clocked:
-                # With a join, Django would move every condition into a subquery, where racing replicas all meet it.
+                # A join would make Django move every condition into a subquery, which all racing replicas would pass.
                 row = row.filter(clocked__in=ClockedSchedule.objects.filter(clocked_time=loaded.clocked.clocked_time))
             changes |= {"last_run_at": _stored(last), "total_run_count": F("total_run_count") + 1}
         elif entry.not_after:
@@ -176,15 +172,17 @@ class RowDefinitions(Definitions):
             yield
         except Error as error:
             message = f"Beat cannot {use} its tables, and goes on with the entries that it has: {error!r}"
-            logs.remind(f"{use} tables", logging.WARNING, "tables_failed", message)
+            logs.log_trouble(f"{use} tables", logging.WARNING, "tables_failed", message)
             connections.close_all()
         else:
-            logs.resolve(f"{use} tables", "tables_recovered", f"Beat can {use} its tables again")
+            logs.log_recovery(f"{use} tables", "tables_recovered", f"Beat can {use} its tables again")
 
 
 def _moment(stored: datetime) -> int:
     return to_moment(stored if timezone.is_aware(stored) else timezone.make_aware(stored))
 
 
-def _stored(moment: int) -> Any:
-    return to_datetime(moment) if settings.USE_TZ else timezone.make_naive(to_datetime(moment))
+def _stored(moment: int) -> datetime:
+    """Convert a time to the form in which Django stores it."""
+    stored: datetime = to_datetime(moment) if settings.USE_TZ else timezone.make_naive(to_datetime(moment))
+    return stored

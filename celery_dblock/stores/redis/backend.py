@@ -1,5 +1,6 @@
 """Redis and Valkey: a record is the string "version expires body", and one script reads or swaps it."""
 
+import hashlib
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -7,16 +8,13 @@ from typing import Any
 import redis.exceptions
 
 from celery_dblock.errors import ConfigurationError
-from celery_dblock.stores.base import GRACE, NO_RECORD, PAGE, Backend, Link, Page, Reading, Record
-from celery_dblock.stores.redis.clients import Client, ClientFactory, Script
+from celery_dblock.stores.base import GRACE, NO_RECORD, PAGE, Backend, Connection, Page, Reading, Record
+from celery_dblock.stores.redis.clients import Client, ClientFactory
 from celery_dblock.stores.urls import redact, secrets_of
 from celery_dblock.util.text import to_bytes
-from celery_dblock.util.threads import within
+from celery_dblock.util.threads import call_with_deadline
 
-# The argument is empty for a read. For a swap it has the lifetime, the version expected, the bounds on the clock, and
-# the new value. The reply is the time if the swap won, and otherwise the time and the record. Lua's own conversion to
-# text would round microseconds, hence string.format.
-_SCRIPT = Script("""
+_SCRIPT = """
 local time = redis.call('TIME')
 local now = time[1] * 1000000 + time[2]
 local lifetime, expected, earliest, latest, new = string.match(ARGV[1], '^(%d+) (%d+) (%d+) (%d+) (.*)')
@@ -33,13 +31,20 @@ if in_time and version then
     end
 end
 return string.format('%.0f ', now) .. value
-""")
+"""
+"""Reads or swaps one record.
+
+For a read, its argument is empty. For a swap, the argument has the lifetime, the expected version, the bounds on the
+clock, and the new value. If it wrote, it replies with the time, and otherwise with the time and the record. It uses
+string.format because Lua's own conversion to text would round the microseconds.
+"""
+_SCRIPT_SHA = hashlib.sha1(_SCRIPT.encode(), usedforsecurity=False).hexdigest()
 
 
 class RedisBackend(Backend):
-    errors = (redis.exceptions.RedisError, redis.exceptions.RedisClusterException)
+    transient_errors = (redis.exceptions.RedisError, redis.exceptions.RedisClusterException)
     needs_pruning = False
-    swaps_blind = True
+    swaps_without_reading = True
 
     def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
         self.label = redact(url)
@@ -48,22 +53,22 @@ class RedisBackend(Backend):
         self._prefix = to_bytes(f"{options.pop('global_keyprefix', '')}dblock:")
         self._clients = ClientFactory(url, options, timeout)
 
-    def connect(self, deadline: float) -> Link:
-        return RedisLink(within(deadline, self._clients.open), self._prefix)
+    def connect(self, deadline: float) -> Connection:
+        return RedisConnection(call_with_deadline(deadline, self._clients.open), self._prefix)
 
 
-class RedisLink(Link):
+class RedisConnection(Connection):
     def __init__(self, client: Client, prefix: bytes) -> None:
         self._client = client
         self._prefix = prefix
 
     def read(self, key: bytes) -> Reading:
-        return _reading(key, self._client.run(_SCRIPT, self._prefix + key, b"", self.deadline))
+        return _reading(key, self._run_script(key, b""))
 
     def swap(self, key: bytes, version: int, new: Record, earliest: int, latest: int) -> int | Reading:
         lifetime, body = (new.expires - earliest + GRACE) // 1000, new.body.encode()
         argument = b"%d %d %d %d %d %d %b" % (lifetime, version, earliest, latest, new.version, new.expires, body)
-        reply = self._client.run(_SCRIPT, self._prefix + key, argument, self.deadline)
+        reply = self._run_script(key, argument)
         return reply if isinstance(reply, int) else _reading(key, reply)
 
     def page(self, prefix: bytes, cursor: Any) -> Page:
@@ -73,7 +78,10 @@ class RedisLink(Link):
         return Page(sorted(records), self.read(b"").now if records else 0, cursor)
 
     def warnings(self) -> list[str]:
-        memory = self._client.memory(self.deadline)
+        try:
+            memory = self._client.memory(self.deadline)
+        except redis.exceptions.ResponseError:
+            return []  # This user may not run INFO.
         if not int(memory.get("maxmemory", 0)) or (policy := memory.get("maxmemory_policy")) == "noeviction":
             return []
         return [f"Redis evicts keys when it is full ({policy}), live locks too: set maxmemory-policy to noeviction"]
@@ -81,8 +89,15 @@ class RedisLink(Link):
     def close(self) -> None:
         self._client.close()
 
+    def _run_script(self, key: bytes, argument: bytes) -> Any:
+        try:
+            return self._client.execute(self.deadline, "EVALSHA", _SCRIPT_SHA, 1, self._prefix + key, argument)
+        except redis.exceptions.NoScriptError:
+            # Redis forgets its scripts in a restart or a failover.
+            return self._client.execute(self.deadline, "EVAL", _SCRIPT, 1, self._prefix + key, argument)
 
-def _reading(key: bytes, reply: Any) -> Reading:
+
+def _reading(key: bytes, reply: bytes) -> Reading:
     now, _, value = reply.partition(b" ")
     return Reading(_record(key, value) if value else NO_RECORD, int(now))
 

@@ -1,11 +1,9 @@
-"""Reaches one Redis server, the master that Sentinel names, or a cluster, and gives up at a deadline."""
+"""Clients for one Redis server, for the master that Sentinel names, and for a cluster. Each keeps to a deadline."""
 
-import contextlib
-import hashlib
 import inspect
 import time
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import redis
 from redis.backoff import NoBackoff
@@ -13,118 +11,50 @@ from redis.retry import Retry
 
 from celery_dblock.errors import ConfigurationError
 from celery_dblock.stores.redis.urls import parse_redis_url
-from celery_dblock.util.threads import within
+from celery_dblock.util.threads import call_with_deadline
 
 Values = list[tuple[bytes, bytes | None]]
 
-_CHUNK = 1 << 14
-
-
-def _packed(*words: bytes) -> bytes:
-    return b"".join(b"$%d\r\n%b\r\n" % (len(word), word) for word in words)
-
-
-class Script:
-    """It takes one key and one argument."""
-
-    def __init__(self, source: str) -> None:
-        self.source = source
-        self.sha = hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
-        self.call = b"*5\r\n" + _packed(b"EVALSHA", self.sha.encode(), b"1")
-        self.load_and_call = b"*5\r\n" + _packed(b"EVAL", source.encode(), b"1")
-
-
-class Client(Protocol):
-    def run(self, script: Script, key: bytes, argument: bytes, deadline: float) -> int | bytes: ...
-
-    def scan(self, pattern: bytes, cursor: Any, count: int, deadline: float) -> tuple[Values, Any]:
-        """Some matching keys with their values, and the next cursor. The first and the last cursor are None."""
-
-    def memory(self, deadline: float) -> Mapping[str, Any]:
-        """The "memory" section of INFO, or nothing if the server will not tell."""
-
-    def close(self) -> None: ...
-
 
 class ServerClient:
-    """One kept connection, without redis-py's pool and retries: most of a lock's cost is the client's Python."""
+    """Keeps one redis-py connection. Its pool and its retries would cost more than the round trip does."""
 
     def __init__(self, connection: Any) -> None:
         connection.connect()
         self._connection = connection
-        self._socket = connection._sock
-        self._timeout = 0.0
 
-    def run(self, script: Script, key: bytes, argument: bytes, deadline: float) -> int | bytes:
-        words = b"$%d\r\n%b\r\n$%d\r\n%b\r\n" % (len(key), key, len(argument), argument)
-        if (reply := self._ask(script.call + words, deadline)) is None:
-            reply = self._ask(script.load_and_call + words, deadline)
-        return reply or b""
+    def execute(self, deadline: float, *words: str | bytes | int) -> Any:
+        """Send a command that has one key, and return the reply."""
+        if (time_left := deadline - time.monotonic()) > 0:
+            self._connection.send_command(*words)
+            # A connection's own timeout is fixed, so it only serves for a reply that stops halfway.
+            if self._connection.can_read(timeout=time_left):
+                return self._connection.read_response()
+        raise TimeoutError("no answer in time")
 
     def scan(self, pattern: bytes, cursor: Any, count: int, deadline: float) -> tuple[Values, Any]:
-        cursor, keys = self._call(deadline, b"SCAN", cursor or b"0", b"MATCH", pattern, b"COUNT", b"%d" % count)
-        values = self._call(deadline, b"MGET", *keys) if keys else []
+        """Return some matching keys with their values, and the next cursor. The first and last cursor are None."""
+        cursor, keys = self.execute(deadline, "SCAN", cursor or 0, "MATCH", pattern, "COUNT", count)
+        values = self.execute(deadline, "MGET", *keys) if keys else []
         return list(zip(keys, values, strict=True)), None if cursor == b"0" else cursor
 
     def memory(self, deadline: float) -> Mapping[str, Any]:
-        try:
-            lines = self._call(deadline, b"INFO", b"memory").decode().splitlines()
-        except redis.ResponseError:
-            return {}
+        """Return the "memory" section of INFO."""
+        lines = self.execute(deadline, "INFO", "memory").decode().splitlines()
         return dict(line.split(":", 1) for line in lines if ":" in line)
 
     def close(self) -> None:
         self._connection.disconnect()
 
-    def _call(self, deadline: float, *words: bytes) -> Any:
-        self._give_up_at(deadline)
-        self._socket.sendall(b"*%d\r\n%b" % (len(words), _packed(*words)))
-        return self._connection.read_response()
-
-    def _give_up_at(self, deadline: float) -> None:
-        # Setting the timeout is a system call, and most operations start with the same time left.
-        left = deadline - time.monotonic()
-        if not left * 0.98 < self._timeout <= left:
-            if left <= 0:
-                raise TimeoutError("no answer in time")
-            self._timeout = left * 0.99
-            self._socket.settimeout(self._timeout)
-
-    def _ask(self, command: bytes, deadline: float) -> int | bytes | None:
-        """A number, a string, or None if the server lacks the script. redis-py's parser costs more than the trip."""
-        self._give_up_at(deadline)
-        self._socket.sendall(command)
-        received = b""
-        while chunk := self._socket.recv(_CHUNK):
-            received += chunk
-            line, is_whole, rest = received.partition(b"\r\n")
-            if is_whole:
-                if line[:1] == b":":
-                    return int(line[1:])
-                if line.startswith(b"-NOSCRIPT"):
-                    return None
-                if not line.startswith(b"$"):
-                    raise redis.ResponseError(line[1:].decode(errors="replace"))
-                if len(rest) == int(line[1:]) + 2:
-                    return bytes(rest[:-2])
-            self._give_up_at(deadline)
-        raise redis.ConnectionError("the server closed the connection")
-
 
 class ClusterClient:
-    """redis-py follows the slots from node to node, for a time that it cannot be told, so each call is watched."""
+    """redis-py takes no deadline for following redirects between nodes, so each call runs on a thread of its own."""
 
     def __init__(self, cluster: Any) -> None:
         self._cluster = cluster
 
-    def run(self, script: Script, key: bytes, argument: bytes, deadline: float) -> int | bytes:
-        def call() -> Any:
-            try:
-                return self._cluster.evalsha(script.sha, 1, key, argument)
-            except redis.exceptions.NoScriptError:
-                return self._cluster.eval(script.source, 1, key, argument)
-
-        return within(deadline, call)  # type: ignore[no-any-return]
+    def execute(self, deadline: float, *words: str | bytes | int) -> Any:
+        return call_with_deadline(deadline, lambda: self._cluster.execute_command(*words))
 
     def scan(self, pattern: bytes, cursor: Any, count: int, deadline: float) -> tuple[Values, Any]:
         def call() -> tuple[Values, Any]:
@@ -135,33 +65,37 @@ class ClusterClient:
             remaining = [(name, positions[name]), *rest] if positions[name] else rest
             return list(zip(keys, values, strict=True)), remaining or None
 
-        return within(deadline, call)
+        return call_with_deadline(deadline, call)
 
     def memory(self, deadline: float) -> Mapping[str, Any]:
-        with contextlib.suppress(redis.ResponseError):
-            return dict(within(deadline, lambda: self._cluster.info("memory")))
-        return {}
+        return dict(call_with_deadline(deadline, lambda: self._cluster.info("memory")))
 
     def close(self) -> None:
         self._cluster.close()
 
 
+Client = ServerClient | ClusterClient
+
+
 class ClientFactory:
+    """Checks the URL and the options at once, and connects later."""
+
     def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
         self._target = parse_redis_url(url, options)
         self._timeout = timeout
-        # The store's own loop does the retrying.
-        self._patience = {"socket_timeout": timeout, "socket_connect_timeout": timeout, "retry": Retry(NoBackoff(), 0)}
-        self._arguments = self._target.arguments | self._patience | {"protocol": 2, "decode_responses": False}
+        # redis-py must not retry, or it could apply a write twice. `Store` retries, and knows how to tell.
+        self._timeouts = {"socket_timeout": timeout, "socket_connect_timeout": timeout, "retry": Retry(NoBackoff(), 0)}
+        self._arguments = self._target.arguments | self._timeouts | {"protocol": 2, "decode_responses": False}
+        # Like any other try, a reply that stops halfway must leave time for a new connection.
+        self._arguments["socket_timeout"] = timeout / 2
         if self._target.kind != "cluster":
             try:
                 self._connection(self._target.hosts[0] if self._target.hosts else None)
             except (TypeError, redis.RedisError) as error:
                 raise ConfigurationError(f"dblock_backend or dblock_backend_options is not valid: {error}") from None
         elif unknown := set(self._arguments) - set(inspect.signature(redis.Redis).parameters) - {"address_remap"}:
-            raise ConfigurationError(
-                f"dblock_backend_options is not valid: Redis takes no {', '.join(sorted(unknown))}"
-            )
+            names = ", ".join(sorted(unknown))
+            raise ConfigurationError(f"dblock_backend_options is not valid: Redis takes no {names}")
 
     def open(self) -> Client:
         target = self._target
@@ -176,10 +110,8 @@ class ClientFactory:
         target = self._target
         # A silent sentinel must leave time to ask the others.
         share = self._timeout / (len(target.hosts) + 1)
-        arguments = (
-            self._patience | {"socket_timeout": share, "socket_connect_timeout": share} | target.sentinel_arguments
-        )
-        sentinel = redis.Sentinel(target.hosts, target.min_other_sentinels, arguments)
+        timeouts = self._timeouts | {"socket_timeout": share, "socket_connect_timeout": share}
+        sentinel = redis.Sentinel(target.hosts, target.min_other_sentinels, timeouts | target.sentinel_arguments)
         try:
             return sentinel.discover_master(target.master_name)  # type: ignore[no-any-return]
         finally:

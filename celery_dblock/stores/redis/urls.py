@@ -1,4 +1,4 @@
-"""Reads Redis URLs as Celery users write them, several of which redis-py rejects."""
+"""Reads Redis URLs in the forms that Celery accepts. redis-py's own parser rejects several of them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from redis.connection import URL_QUERY_ARGUMENT_PARSERS
 from celery_dblock.errors import ConfigurationError
 from celery_dblock.stores.urls import redact, split_list
 
-# They tune redis-py's pool and retries, and the store has its own.
+# These options tune redis-py's pool and retries, which the store does not use.
 _NOT_USED = ("max_connections", "retry_on_timeout", "health_check_interval", "timeout")
 
 

@@ -11,13 +11,13 @@ from sqlalchemy.dialects import mysql
 from sqlalchemy.exc import DBAPIError, IntegrityError, SQLAlchemyError
 from sqlalchemy.schema import CreateTable
 
-from celery_dblock.stores.base import NO_RECORD, PAGE, Backend, Link, Page, Reading, Record
+from celery_dblock.stores.base import NO_RECORD, PAGE, Backend, Connection, Page, Reading, Record
 from celery_dblock.stores.sql.sessions import Session, SessionFactory
 from celery_dblock.stores.urls import redact, secrets_of
 from celery_dblock.util.sql_errors import is_contention
-from celery_dblock.util.threads import within
+from celery_dblock.util.threads import call_with_deadline
 
-# Microseconds since 1970, whatever the session's time zone, and safe under statement replication.
+# Each clock gives microseconds since 1970 in any session time zone, and is safe under statement replication.
 _MYSQL_CLOCK = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
 _CLOCKS = {
     "mysql": _MYSQL_CLOCK,
@@ -32,7 +32,7 @@ def _table(qualified_name: str) -> sa.Table:
     return sa.Table(
         name,
         sa.MetaData(),
-        # Bytes, because MySQL's collations merge "a", "A" and "a ", and PostgreSQL's text refuses NUL.
+        # The name is bytes, because MySQL's collations merge "a", "A" and "a ", and PostgreSQL's text refuses NUL.
         sa.Column("name", sa.LargeBinary().with_variant(sa.VARBINARY(1024), "mysql", "mariadb"), primary_key=True),
         sa.Column("version", sa.BigInteger, nullable=False),
         sa.Column("expires", sa.BigInteger, nullable=False),
@@ -42,7 +42,7 @@ def _table(qualified_name: str) -> sa.Table:
 
 
 class SqlBackend(Backend):
-    errors = (SQLAlchemyError,)
+    transient_errors = (SQLAlchemyError,)
 
     def __init__(self, url: str, options: Mapping[str, Any], table: str, create_table: bool, timeout: float) -> None:
         self.label = redact(url)
@@ -57,7 +57,7 @@ class SqlBackend(Backend):
         key = columns.name == param("key")
         unchanged = sa.and_(key, columns.version == param("seen"))
         one_row = sa.select(sa.literal_column("1").label("one")).subquery()
-        # Built once: building a statement costs as much as running it.
+        # The statements are built once, because building one costs as much as running it.
         self.read = sa.select(clock, *record).select_from(one_row.outerjoin(self.table, key))
         self.insert = sa.insert(self.table)
         self.update = sa.update(self.table).where(unchanged, clock.between(param("earliest"), param("latest")))
@@ -68,36 +68,35 @@ class SqlBackend(Backend):
     def schema(self) -> str:
         return f"{str(CreateTable(self.table).compile(dialect=self._sessions.dialect)).strip()};"
 
-    def connect(self, deadline: float) -> Link:
-        link = SqlLink(self, within(deadline, self._sessions.open))
-        link.deadline = deadline
+    def connect(self, deadline: float) -> Connection:
+        connection = SqlConnection(self, call_with_deadline(deadline, self._sessions.open))
+        connection.deadline = deadline
         try:
-            link.ensure_table(self._create_table)
+            connection.ensure_table(self._create_table)
         except BaseException:
-            link.close()
+            connection.close()
             raise
-        return link
+        return connection
 
     def describe(self, error: Exception) -> str:
         # SQLAlchemy's own text adds the statement and its parameters.
-        return super().describe(
-            error.orig if isinstance(error, DBAPIError) and isinstance(error.orig, Exception) else error
-        )
+        cause = error.orig if isinstance(error, DBAPIError) else None
+        return super().describe(cause if isinstance(cause, Exception) else error)
 
 
-class SqlLink(Link):
+class SqlConnection(Connection):
     def __init__(self, backend: SqlBackend, session: Session) -> None:
         self._sql = backend
         self._session = session
 
     def ensure_table(self, create: bool) -> None:
-        """Look first, so that a user without the right to create tables can use one that is there."""
+        """Create the table only if reading it fails, so that a user who may not create tables can use one."""
         try:
             self.read(b"")
         except DBAPIError as error:
             if not create or error.connection_invalidated or is_contention(error):
                 raise
-            # Creators can race. The loser's error makes the store connect again, and then the table is there.
+            # If two processes race to create it, the loser's error makes the store reconnect and find the table.
             self._session.execute(CreateTable(self._sql.table, if_not_exists=True), {}, self.deadline)
 
     def read(self, key: bytes) -> Reading:
@@ -106,18 +105,14 @@ class SqlLink(Link):
 
     def swap(self, key: bytes, version: int, new: Record, earliest: int, latest: int) -> int | None:
         if version:
-            written = self._write(
-                self._sql.update, key=key, seen=version, earliest=earliest, latest=latest, **new._asdict()
-            )
-        else:
-            written = self._write(self._sql.insert, name=key, **new._asdict())
-        return 0 if written else None
+            conditions = {"key": key, "seen": version, "earliest": earliest, "latest": latest}
+            return 0 if self._write(self._sql.update, **conditions, **new._asdict()) else None
+        return 0 if self._write(self._sql.insert, name=key, **new._asdict()) else None
 
     def page(self, prefix: bytes, cursor: Any) -> Page:
-        # No byte of UTF-8 is 0xff.
-        rows, _ = self._session.execute(
-            self._sql.page, {"first": cursor or prefix, "end": prefix + b"\xff"}, self.deadline
-        )
+        # UTF-8 never has the byte 0xff, so this range ends after the last key with the prefix.
+        bounds = {"first": cursor or prefix, "end": prefix + b"\xff"}
+        rows, _ = self._session.execute(self._sql.page, bounds, self.deadline)
         records = [(bytes(key), Record(*record)) for _, key, *record in rows]
         return Page(records, rows[0][0] if rows else 0, records[-1][0] + b"\0" if len(rows) == PAGE else None)
 

@@ -1,4 +1,4 @@
-"""Database connections that give up at a deadline and are safe across fork, for each driver."""
+"""SQLAlchemy connections that give up at a deadline and are safe across a fork, with each driver."""
 
 import contextlib
 import importlib.util
@@ -21,7 +21,7 @@ from celery_dblock.util.threads import native, watchdog
 Answer = tuple[Sequence[Any], int]
 """A statement's rows, and the number of rows that it changed."""
 
-# For a URL that names no driver: SQLAlchemy's name and the module of each, best first.
+# The drivers to try for a URL that names none, best first. Each has its name in SQLAlchemy, and its module.
 _MYSQL_DRIVERS = {"pymysql": "pymysql", "mysqldb": "MySQLdb"}
 _DRIVERS = {
     "mysql": _MYSQL_DRIVERS,
@@ -46,18 +46,19 @@ class Session:
 
 
 class ServerSession(Session):
-    """No setting makes psycopg give up on a silent peer, so a watchdog shuts the socket under every driver."""
+    """A watchdog shuts the socket at the deadline, since no driver takes a timeout for just one statement."""
 
     def __init__(self, engine: sa.Engine) -> None:
         super().__init__(engine)
         driver: Any = self._connection.connection.dbapi_connection
+        # PyMySQL alone has no public way to its socket.
         owner = getattr(driver, "_sock", driver)
         self._socket = _duplicate(owner.fileno()) if hasattr(owner, "fileno") else None
 
     def execute(self, statement: sa.Executable, values: Mapping[str, Any], deadline: float) -> Answer:
         if time.monotonic() >= deadline:
             raise TimeoutError("no answer in time")
-        watchdog.set(self._cut, deadline)
+        watchdog.schedule(self._cut, deadline)
         try:
             return super().execute(statement, values, deadline)
         except DBAPIError:
@@ -79,10 +80,10 @@ class ServerSession(Session):
 
 
 def _duplicate(descriptor: int) -> Any:
-    """A socket of our own, because the driver may close its descriptor at any time and the number be reused."""
+    """Copy the driver's socket, because the driver may close it at any time, and its number may then be reused."""
     blocking = os.get_blocking(descriptor)
     duplicate = native("socket", "socket")(fileno=os.dup(descriptor))
-    # The two share this flag, which a default socket timeout has just changed.
+    # The copy shares this flag with the original, and socket.setdefaulttimeout() may just have changed it.
     os.set_blocking(descriptor, blocking)
     return duplicate
 
@@ -97,7 +98,7 @@ class FileSession(Session):
         with self.mutex:
             super().__init__(engine)
             self.instances.add(self)
-            # Another process may be making the same switch, which fails at once whatever the busy timeout.
+            # If another process is switching to WAL too, this fails at once, whatever the busy timeout.
             with contextlib.suppress(DBAPIError):
                 self._connection.exec_driver_sql("PRAGMA journal_mode=WAL").close()
             self.close()
@@ -108,18 +109,18 @@ class FileSession(Session):
                 if self._connection.closed:
                     self._connection = self._engine.connect()
                 try:
-                    self._relax_once()
+                    self._skip_disk_syncs()
                     return super().execute(statement, values, deadline)
                 except DBAPIError as error:
                     if not is_contention(error) or time.monotonic() >= deadline:
                         raise
             time.sleep(0.001)
 
-    def _relax_once(self) -> None:
-        # In WAL mode this survives any crash but the host's, which ends every holder too.
-        if not self._connection.info.get("relaxed"):
+    def _skip_disk_syncs(self) -> None:
+        # In WAL mode, only a crash of the host can then lose a write, and that ends every holder too.
+        if not self._connection.info.get("skips_syncs"):
             self._connection.exec_driver_sql("PRAGMA synchronous=NORMAL")
-            self._connection.info["relaxed"] = True
+            self._connection.info["skips_syncs"] = True
 
     def close(self) -> None:
         with self.mutex:
@@ -131,22 +132,15 @@ class FileSession(Session):
         for session in cls.instances:
             session.close()
 
-    @classmethod
-    def after_fork(cls) -> None:
-        cls.mutex.release()
 
-
-os.register_at_fork(
-    before=FileSession.before_fork, after_in_parent=FileSession.after_fork, after_in_child=FileSession.after_fork
-)
+os.register_at_fork(before=FileSession.before_fork)
+os.register_at_fork(after_in_parent=FileSession.mutex.release, after_in_child=FileSession.mutex.release)
 
 
 class SessionFactory:
     def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
         self._url = _with_driver(url)
-        self._options = {
-            name: value for name, value in options.items() if not name.startswith(("pool", "max_overflow"))
-        }
+        self._options = {name: options[name] for name in options if not name.startswith(("pool", "max_overflow"))}
         self._options |= {"isolation_level": "AUTOCOMMIT", "skip_autocommit_rollback": True, "poolclass": sa.NullPool}
         self._options["connect_args"] = _connect_args(self._url, timeout) | dict(options.get("connect_args", {}))
         if self._url.get_backend_name() == "sqlite":
@@ -166,7 +160,7 @@ class SessionFactory:
         self._kind: Callable[[sa.Engine], Session] = FileSession if self.dialect.name == "sqlite" else ServerSession
 
     def open(self) -> Session:
-        # An engine each: they share no pool to inherit, and no lock that a hung first connection could keep.
+        # Each session has its own engine, so that none inherits a pool, or waits on another's hung first connection.
         return self._kind(self._engine())
 
     def _engine(self) -> sa.Engine:
@@ -192,7 +186,7 @@ def _with_driver(text: str) -> sa.URL:
 
 
 def _connect_args(url: sa.URL, timeout: float) -> dict[str, Any]:
-    """Drivers' own timeouts. They end an attempt to connect that the store has walked away from."""
+    """Set the driver's own timeouts, which end an attempt to connect that the store has stopped waiting for."""
     seconds = math.ceil(timeout)
     mysql = {"connect_timeout": seconds, "read_timeout": seconds, "write_timeout": seconds}
     by_driver: dict[str, dict[str, Any]] = {

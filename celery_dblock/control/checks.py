@@ -1,24 +1,23 @@
-"""``check``: finds what is wrong, and names the remedy."""
+"""Finds what is wrong with an app's store, tasks and entries, and names the remedy for each problem."""
 
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-import click
 from celery import Celery
 
-from celery_dblock.cli.entries import load_entries
-from celery_dblock.cli.output import print_json, say
+from celery_dblock.control.schedules import Schedules
 from celery_dblock.errors import ConfigurationError, StoreUnavailable
-from celery_dblock.locks.acquiring import new_owner
+from celery_dblock.locks.acquisition import random_id
 from celery_dblock.stores.connect import store_for
 from celery_dblock.stores.store import Store
 from celery_dblock.stores.urls import has_password_parameter
+from celery_dblock.tasks.options import options_of
 from celery_dblock.util.units import SECOND
-from celery_dblock.worker import bootstep as startup
+from celery_dblock.worker import bootstep
 
-# The first whose pattern is in the driver's message applies.
+# The first remedy whose pattern is found in the driver's message applies.
 _REMEDIES = {
     r"read.?only": "it is a read-only replica: point dblock_backend at the primary",
     r"command denied|permission denied|noperm|no permissions": (
@@ -33,32 +32,24 @@ _REMEDIES = {
 }
 
 
-def check(app: Celery, as_json: bool) -> None:
-    store = store_for(app)
-    problems = [*_store_problems(store), *_task_problems(app), *load_entries(app)[1]]
-    if as_json:
-        print_json({"store": store.backend.label, "problems": problems})
-    elif problems:
-        for problem in problems:
-            say(f"Error: {problem}", err=True)
-    else:
-        tasks = len(list(startup.locked_tasks(app)))
-        say(f"The store {store.backend.label} works, and the options of {tasks} locked task(s) are valid.")
-    if problems:
-        raise click.exceptions.Exit(1)
+def check(app: Celery) -> tuple[str, int, list[str]]:
+    """Return the store's label, the number of locked tasks, and the problems."""
+    entry_problems, store = Schedules(app).problems.values(), store_for(app)
+    problems = [*_store_problems(store), *_task_problems(app), *entry_problems]
+    return store.backend.label, len(bootstep.locked_tasks(app)), problems
 
 
 def _store_problems(store: Store) -> Iterator[str]:
     if has_password_parameter(store.settings.backend or "") and "CELERY_DBLOCK_BACKEND" not in os.environ:
         yield "`celery report` would print the password in dblock_backend's query: move it to dblock_backend_options"
-    key = f"check:{new_owner()}"
+    key = f"check:{random_id()}"
     try:
         for _ in ("insert", "update"):
             record = store.update(key, lambda data, now: (None, {"checked": now}, now + SECOND))[1]
-        # These two touch no record. They only try the rights that listing and pruning need.
-        store.retrying(lambda link: link.page(b"check", None))
-        store.retrying(lambda link: link.delete([(b"check", record)]))
-        yield from store.retrying(lambda link: link.warnings())
+        # These two change nothing. They only test the rights that listing and pruning need.
+        store.retrying(lambda connection: connection.page(b"check", None))
+        store.retrying(lambda connection: connection.delete([(b"check", record)]))
+        yield from store.retrying(lambda connection: connection.warnings())
     except StoreUnavailable as error:
         cause = str(error).partition(" is unavailable: ")[2]
         remedy = next(remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, cause, re.IGNORECASE))
@@ -66,11 +57,11 @@ def _store_problems(store: Store) -> Iterator[str]:
 
 
 def _task_problems(app: Celery) -> Iterator[str]:
-    yield from startup.forgotten_bases(app)
+    yield from bootstep.ignored_options(app)
     sharers: dict[str, dict[str, object]] = defaultdict(dict)
-    for task in startup.locked_tasks(app):
+    for task in bootstep.locked_tasks(app):
         try:
-            options = task._options
+            options = options_of(task)
         except ConfigurationError as error:
             yield str(error)
         else:

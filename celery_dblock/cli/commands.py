@@ -1,0 +1,155 @@
+"""The subcommands of ``celery dblock``. Each asks `celery_dblock.control`, and prints the answer."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from datetime import timezone
+
+import click
+from celery import Celery
+from dateutil.parser import isoparse
+
+from celery_dblock.cli import dblock
+from celery_dblock.cli.output import clock, print_json, print_json_array, print_table, say
+from celery_dblock.control import checks
+from celery_dblock.control.locks import Locks
+from celery_dblock.control.schedules import Schedules
+from celery_dblock.telemetry.logs import explain
+from celery_dblock.util.text import printable
+
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+
+
+@dblock.command("list")
+@click.argument("prefix", default="")
+@_json
+@click.option("--watch", is_flag=True, help="Print the list again every second, until interrupted.")
+@click.pass_obj
+def list_locks(app: Celery, prefix: str, as_json: bool, watch: bool) -> None:
+    """List the locks in force, or those whose keys start with PREFIX."""
+    if not watch:
+        return _print_locks(app, prefix, as_json)
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:
+            if not as_json:
+                click.clear()
+            _print_locks(app, prefix, as_json)
+            time.sleep(1)
+
+
+def _print_locks(app: Celery, prefix: str, as_json: bool) -> None:
+    def rows() -> Iterator[list[str]]:
+        for lock in Locks(app).list(prefix):
+            held = [[h.task_id or "-", h.host, str(h.pid), clock(h.since), clock(h.expires)] for h in lock.holders]
+            for cells in held or [["-"] * 5]:
+                yield [lock.key, *cells, clock(lock.next_start)]
+
+    if as_json:
+        print_json_array(Locks(app).list(prefix))
+    else:
+        print_table(("Key", "Task", "Host", "Pid", "Since", "Lease ends", "Next start"), rows(), "No lock is in force.")
+
+
+@dblock.command()
+@click.argument("key")
+@_json
+@click.pass_obj
+def show(app: Celery, key: str, as_json: bool) -> None:
+    """Explain whether a call on KEY would be refused now, and until when."""
+    lock = Locks(app).explain(key)
+    if as_json:
+        refusals = [{"reason": reason, "holder": holder, "until": until} for reason, holder, until in lock.refusals]
+        print_json({**vars(lock.status), "refusals": refusals})
+        return
+    say(f"{lock.status.key}: a call {'would be refused' if lock.refusals else 'could start'} now.")
+    for reason, holder, until in lock.refusals:
+        unless = "unless it is renewed, " if reason == "held" else ""
+        say(f"  {explain(reason, holder)}, {unless}until {clock(until)}")
+    for each in lock.status.holders:
+        say(f"  holder: task {each.task_id or '-'} on {each.host}, pid {each.pid}, since {clock(each.since)}")
+    if lock.last_turn:
+        say(f"  deferred calls have turns until {clock(lock.last_turn)}")
+    if not lock.is_on_record:
+        say("  nothing is on record for this key; `dblock list` shows how keys are spelled")
+
+
+@dblock.command()
+@click.argument("key")
+@click.option("--reset", is_flag=True, help="Also forget the interval and the rate.")
+@click.option("--yes", is_flag=True, help="Do not ask.")
+@_json
+@click.pass_obj
+def release(app: Celery, key: str, reset: bool, yes: bool, as_json: bool) -> None:
+    """Free the holders and queued marks of KEY. No task is stopped."""
+    lock = Locks(app).explain(key)
+    if lock.is_on_record and not yes:
+        for each in lock.status.holders:
+            say(f"Task {each.task_id or '-'} on {each.host} will go on running, and may be overlapped.", err=True)
+        click.confirm(f"{'Reset' if reset else 'Release'} {printable(lock.status.key)}?", abort=True, err=True)
+    key, released = lock.status.key, lock.is_on_record and Locks(app).release(key, reset)
+    if as_json:
+        print_json({"key": key, "released": released})
+        return
+    hint = "" if lock.is_on_record else "; `dblock list` shows how keys are spelled"
+    say(f"Released {key}." if released else f"Nothing holds {key}{hint}.")
+    if lock.status.next_start and not reset:
+        limits = " and ".join(reason for reason, *_ in lock.refusals if reason in ("interval", "rate"))
+        say(f"Its {limits} still stands until {clock(lock.status.next_start)}; --reset forgets that.")
+
+
+@dblock.command()
+@click.option("--after", metavar="TIME", help="List the slots after this ISO 8601 time (UTC unless it says), not now.")
+@click.option("--next", "count", type=click.IntRange(1, 10_000), default=1, metavar="N", help="Slots to list for each.")
+@_json
+@click.pass_obj
+def schedule(app: Celery, after: str | None, count: int, as_json: bool) -> None:
+    """Show each entry's last and next slots."""
+    try:
+        start = None if after is None else isoparse(after.strip())
+    except ValueError:
+        raise click.ClickException(f"--after {after!r} is not valid: give a time such as 2030-01-31T09:00Z") from None
+    schedules = Schedules(app)
+    for problem in schedules.problems.values():
+        say(problem, err=True)
+    entries = schedules.list(start and start.replace(tzinfo=start.tzinfo or timezone.utc), count)
+    if as_json:
+        print_json_array(entries)
+    else:
+        rows = ([entry.name, clock(entry.last), " ".join(map(clock, entry.next)) or "-"] for entry in entries)
+        print_table(("Entry", "Last slot", "Next slots"), rows, "There are no entries.")
+
+
+@dblock.command()
+@_json
+@click.pass_obj
+def check(app: Celery, as_json: bool) -> None:
+    """Try the store, and check the settings, tasks and entries."""
+    store, tasks, problems = checks.check(app)
+    if as_json:
+        print_json({"store": store, "problems": problems})
+    elif problems:
+        for problem in problems:
+            say(f"Error: {problem}", err=True)
+    else:
+        say(f"The store {store} works, and the options of {tasks} locked task(s) are valid.")
+    if problems:
+        raise click.exceptions.Exit(1)
+
+
+@dblock.command()
+@_json
+@click.pass_obj
+def prune(app: Celery, as_json: bool) -> None:
+    """Delete expired records now. Workers and beats also do so by themselves."""
+    deleted = Locks(app).prune()
+    if as_json:
+        print_json({"deleted": deleted or 0})
+    else:
+        say("This store expires its own records." if deleted is None else f"Deleted {deleted} expired record(s).")
+
+
+@dblock.command()
+@click.pass_obj
+def schema(app: Celery) -> None:
+    """Print the table's DDL, for your own migrations."""
+    click.echo(Locks(app).schema())

@@ -1,0 +1,118 @@
+"""Asks the store for a lock: once, for a quarter of a second, or for as long as the caller will wait."""
+
+import os
+import socket
+import time
+from dataclasses import replace
+
+from celery_dblock.errors import DblockError, LockBusy, StoreUnavailable
+from celery_dblock.locks.records import PREFIX, change_later, change_lock
+from celery_dblock.locks.renewal import LeaseKeeper
+from celery_dblock.policy import admit, concurrency, marks
+from celery_dblock.policy.model import Attempt, Decision, Outcome, Owner, Refusal, Run, Wait
+from celery_dblock.policy.record import LockRecord
+from celery_dblock.policy.turns import SHORT_WAIT
+from celery_dblock.stores.rules import as_rule
+from celery_dblock.stores.store import Store
+from celery_dblock.telemetry.logs import explain
+from celery_dblock.util import jitter
+from celery_dblock.util.units import MILLISECOND, SECOND
+
+HOST = socket.gethostname()
+
+_SHORTEST_POLL = 25 * MILLISECOND
+
+Answer = LeaseKeeper | Refusal | StoreUnavailable
+"""The lock, or why it was refused, or the error of a store that did not answer. That is returned, and not raised."""
+
+
+def random_id() -> str:
+    return os.urandom(8).hex()
+
+
+def acquire(store: Store, key: str, attempt: Attempt, sender: object) -> Answer:
+    """Have `policy.admit` decide, and store the decision atomically. `sender` is for the lock's signals.
+
+    The lease is not renewed until `LeaseKeeper.keep_alive` is called, so it expires if the caller is interrupted.
+    """
+    may_be_written = False
+
+    def decide(record: LockRecord, now: int) -> Decision:
+        nonlocal may_be_written
+        may_be_written = True
+        return admit.decide(record, now, attempt, owner)
+
+    while True:
+        owner, asked, may_be_written = Owner(random_id(), HOST, os.getpid()), time.monotonic(), False
+        try:
+            decision, stored = store.update(PREFIX + key, as_rule(LockRecord, decide))
+        except BaseException as error:
+            # The write may have gone through, with only its reply lost. Without a connection, it cannot have.
+            if may_be_written:
+                change_later(store, key, concurrency.release, owner.id, Outcome.UNFINISHED)
+            if isinstance(error, StoreUnavailable):
+                return error
+            raise
+        if not isinstance(decision, Run):
+            return decision
+        keeper = LeaseKeeper(store, key, decision, stored, asked, attempt.limits.ttl, sender)
+        # If this process was paused for longer than the lease, the lock may already be someone else's.
+        if keeper.is_held():
+            return keeper
+        change_later(store, key, concurrency.release, owner.id, Outcome.UNFINISHED)
+
+
+def acquire_soon(store: Store, key: str, attempt: Attempt, sender: object) -> tuple[Attempt, Answer]:
+    """Acquire for a message, and wait here only if its turn is moments away. Also returns its next attempt."""
+    answer = acquire(store, key, attempt := replace(attempt, patience=SHORT_WAIT), sender)
+    give_up = time.monotonic_ns() // 1000 + SHORT_WAIT
+    while isinstance(answer, Refusal):
+        attempt = attempt.after(answer)
+        if not (isinstance(answer, Wait) and 0 < attempt.patience >= answer.delay):
+            break
+        # When a holder will release is only a guess, so look again halfway.
+        is_a_guess = answer.reason == "held" and answer.delay > _SHORTEST_POLL
+        store.backend.sleep((answer.delay // 2 if is_a_guess else answer.delay) / SECOND)
+        attempt = replace(attempt, patience=max(give_up - time.monotonic_ns() // 1000, 0))
+        answer = acquire(store, key, attempt, sender)
+    return attempt, answer
+
+
+def acquire_within(
+    store: Store, key: str, attempt: Attempt, sender: object, timeout: int, through_outages: bool
+) -> Answer:
+    """Acquire for a caller that waits in its own process, for up to `timeout` microseconds. Returns the last answer."""
+    left, tries = timeout / SECOND, 0
+    try:
+        while True:
+            began, pause = time.monotonic(), 0.01 + jitter.backoff(tries, 0.01, 0.5)
+            answer = acquire(store, key, attempt, sender)
+            if isinstance(answer, StoreUnavailable):
+                if not through_outages or left <= time.monotonic() - began:
+                    raise answer
+            elif not isinstance(answer, Wait):
+                return answer
+            elif left <= 0:
+                change_lock(store, key, marks.remove, attempt.call_id)
+                return answer
+            else:
+                attempt = attempt.after(answer)
+                if answer.reason in ("interval", "rate", "debounce"):
+                    pause = min(answer.delay / SECOND, 5)
+            left -= time.monotonic() - began
+            pause = max(min(pause, left), 0)
+            store.backend.sleep(pause)
+            left, tries = left - pause, tries + 1
+    except BaseException as error:
+        change_later(store, key, marks.remove, attempt.call_id)
+        if isinstance(error, StoreUnavailable):
+            return error
+        raise
+
+
+def as_error(key: str, answer: Refusal | StoreUnavailable) -> DblockError:
+    """Return the error for a caller that did not get the lock."""
+    if isinstance(answer, StoreUnavailable):
+        return answer
+    message = f"{key} is busy: {explain(answer.reason, answer.holder)}"
+    return LockBusy(message, key, answer.reason, answer.holder, answer.retry_after / SECOND)

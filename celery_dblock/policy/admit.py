@@ -1,0 +1,47 @@
+"""Decides whether a call runs, is dropped, waits or is discarded."""
+
+from celery_dblock.policy import concurrency, debounce, duplicates, interval, marks, rate, turns
+from celery_dblock.policy.model import Attempt, Decision, Drop, Owner, Run, Wait
+from celery_dblock.policy.record import LockRecord
+
+
+def decide(record: LockRecord, now: int, attempt: Attempt, owner: Owner) -> Decision:
+    """Decide, and change the record to match. This neither sleeps nor raises.
+
+    Every limit is checked before any is charged, so a call that one of them refuses uses up none of the others.
+    """
+    if holder := record.holder(owner.id):
+        # This very request was admitted before, and only the store's reply was lost.
+        return Run(holder, recorded=True)
+    if refusal := duplicates.check(record, now, attempt) or debounce.check(record, now, attempt):
+        return refusal
+    if waits := [wait for limit in (concurrency, interval, rate) if (wait := limit.check(record, now, attempt))]:
+        return _drop_or_wait(record, now, attempt, max(waits, key=lambda wait: wait.delay))
+
+    debounce.note_start(record, attempt)
+    marks.remove(record, now, attempt.call_id)
+    turns.note_start(record, now, attempt)
+    duplicates.note_start(record, attempt)
+    concurrency.make_room(record, now, attempt)
+    if attempt.counts_as_start:
+        interval.count_start(record, now, attempt)
+        rate.count_start(record, now, attempt.limits.rate)
+    return concurrency.add_holder(record, now, attempt, owner)
+
+
+def _drop_or_wait(record: LockRecord, now: int, attempt: Attempt, wait: Wait) -> Drop | Wait:
+    """Apply ``lock_on_conflict`` to a call that a limit refuses. `wait` is from the limit that lasts longest."""
+    on_conflict, reason, holder = attempt.on_conflict, wait.reason, wait.holder
+    # Work that may have started is never dropped, and neither is the last call of a debounced burst.
+    if attempt.is_repeat or attempt.limits.debounce or interval.was_started_by(record, attempt):
+        on_conflict = "defer"
+    elif on_conflict == "coalesce" and record.pending and record.pending.task_id != attempt.call_id:
+        on_conflict, reason, holder = "drop", "coalesced", record.pending.task_id
+    if on_conflict == "drop":
+        marks.remove(record, now, attempt.call_id)
+        return Drop(reason, holder, wait.retry_after)
+    delay, turn = wait.delay, None
+    if attempt.waits_in_broker and on_conflict == "defer" and not attempt.limits.debounce:
+        delay, turn = turns.assign(record, now, attempt, now + wait.delay)
+    marks.extend(record, now, attempt, delay)
+    return Wait(reason, holder, wait.retry_after, delay, turn)

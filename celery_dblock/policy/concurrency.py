@@ -1,0 +1,78 @@
+"""``lock_concurrency``: how holders are added, renew their leases, release them, and are evicted."""
+
+from collections.abc import Callable
+
+from celery_dblock.policy import duplicates, turns
+from celery_dblock.policy.model import Attempt, Outcome, Owner, Run, Wait
+from celery_dblock.policy.record import KEEP_EXPIRED_LEASE, Eviction, Holder, LockRecord
+
+_MOST_UNLIMITED_HOLDERS = 16
+"""Without a concurrency limit, only this many holders are recorded, to keep the record small."""
+
+
+def check(record: LockRecord, now: int, attempt: Attempt) -> Wait | None:
+    live, limit = record.live_holders(now), attempt.limits.concurrency
+    if not limit or len(live) < limit:
+        return None
+    free_at = min(turns.likely_end(holder, record.line, now) for holder in live)
+    return Wait("held", live[0].task_id, retry_after=min(live).expires - now, delay=free_at - now)
+
+
+def make_room(record: LockRecord, now: int, attempt: Attempt) -> None:
+    """Evict expired holders if the call needs their place, or has their task id. Others may yet renew their leases."""
+    is_full = len(record.holders) >= (attempt.limits.concurrency or _MOST_UNLIMITED_HOLDERS)
+    evict(record, now, lambda holder: holder.expires <= now and (is_full or holder.task_id == attempt.call_id))
+
+
+def add_holder(record: LockRecord, now: int, attempt: Attempt, owner: Owner) -> Run:
+    limit, expires = attempt.limits.concurrency, now + attempt.limits.ttl
+    holder = Holder(expires, owner.id, now, attempt.task_id, attempt.number, owner.host, owner.pid, limit)
+    if recorded := limit is not None or len(record.holders) < _MOST_UNLIMITED_HOLDERS:
+        record.holders = [*record.holders, holder]
+    return Run(holder, recorded)
+
+
+def renew(record: LockRecord, now: int, mine: Holder, ttl: int) -> bool:
+    """Extend a lease, even one that has expired. Returns False if somebody has taken over."""
+    if stored := record.holder(mine.owner):
+        record.replace_holder(stored, stored._replace(expires=now + ttl))
+        return True
+    if _was_evicted(record, mine) or (mine.limit and len(record.live_holders(now)) >= mine.limit):
+        return False
+    # The holder is missing although nobody evicted it, so the store has lost its data. Put the lease back.
+    record.holders = [*record.holders, mine._replace(expires=now + ttl)]
+    return True
+
+
+def release(record: LockRecord, now: int, owner_id: str, outcome: Outcome) -> bool:
+    """Remove a holder, and return whether it was there."""
+    if (stored := record.holder(owner_id)) is None:
+        return False
+    record.holders = [holder for holder in record.holders if holder is not stored]
+    turns.note_run_time(record, now - stored.token)
+    duplicates.note_finish(record, now, stored, outcome)
+    return True
+
+
+def release_if_held(record: LockRecord, now: int, mine: Holder, outcome: Outcome) -> bool:
+    """Release a lease. Returns False if it had been taken away."""
+    return release(record, now, mine.owner, outcome) or not _was_evicted(record, mine)
+
+
+def release_dead_process(record: LockRecord, now: int, task_id: str, host: str, pid: int) -> None:
+    """Release what a process that has died was holding for a task."""
+    for holder in record.holders:
+        if (holder.task_id, holder.host, holder.pid) == (task_id, host, pid):
+            release(record, now, holder.owner, Outcome.UNFINISHED)
+
+
+def evict(record: LockRecord, now: int, is_chosen: Callable[[Holder], bool]) -> None:
+    """Take leases away, and leave a note from which their holders learn of it."""
+    if tokens := [holder.token for holder in record.holders if is_chosen(holder)]:
+        until = max(now, max(record.holders).expires) + KEEP_EXPIRED_LEASE
+        record.ousted = Eviction(until, max(*tokens, record.ousted.token if record.ousted else 0))
+        record.holders = [holder for holder in record.holders if not is_chosen(holder)]
+
+
+def _was_evicted(record: LockRecord, mine: Holder) -> bool:
+    return record.ousted is not None and record.ousted.token >= mine.token

@@ -1,0 +1,43 @@
+"""``lock_interval``: the least time between two starts."""
+
+from celery_dblock.policy.model import Attempt, Wait
+from celery_dblock.policy.record import LockRecord, Start
+
+
+def check(record: LockRecord, now: int, attempt: Attempt) -> Wait | None:
+    """A retry passes, and so does the call that began the interval, since the interval has already counted them."""
+    if not (attempt.limits.interval and record.start) or attempt.retries or was_started_by(record, attempt):
+        return None
+    until = record.start.at + attempt.limits.interval
+    left = max(until - now, 0)
+    return Wait("interval", record.start.task_id, left, left) if _start_time(record, now, attempt) < until else None
+
+
+def count_start(record: LockRecord, now: int, attempt: Attempt) -> None:
+    """Begin a new interval, unless this is a retry. A call that starts again after a kill begins one too.
+
+    A task with no interval also records its start, if another task that shares the lock has one.
+    """
+    interval = attempt.limits.interval
+    if (interval or record.start) and not attempt.retries:
+        before = record.start or Start(0, 0, 0, None)
+        expires = max(before.expires, now + (interval or 0))
+        record.start = Start(expires, _start_time(record, now, attempt), interval or before.interval, attempt.task_id)
+
+
+def was_started_by(record: LockRecord, attempt: Attempt) -> bool:
+    """Whether this call began the current interval. The slot counts too, as an entry may give all its slots one id."""
+    start = record.start
+    return start is not None and start.task_id == attempt.call_id and start.at >= (attempt.slot or 0)
+
+
+def _start_time(record: LockRecord, now: int, attempt: Attempt) -> int:
+    """Count a call from beat from its scheduled time, unless the interval delayed it. Count any other from now.
+
+    Otherwise, with an interval as long as the entry's period, one slot that started late would get the next dropped.
+    """
+    if attempt.slot is None:
+        return now
+    is_too_soon = record.start and attempt.slot < record.start.at + (attempt.limits.interval or 0)
+    was_delayed = is_too_soon and (attempt.on_conflict != "drop" or attempt.is_repeat)
+    return now if was_delayed and not was_started_by(record, attempt) else min(attempt.slot, now)

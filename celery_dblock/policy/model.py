@@ -1,0 +1,176 @@
+"""What the rules are told about a call, and what they decide."""
+
+import enum
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from celery_dblock.policy.record import Holder
+from celery_dblock.util.units import HOUR, MINUTE, Rate
+
+_MOST_HOLDERS = 1000
+
+
+def parse_concurrency(value: object) -> int | None:
+    if value is None or (type(value) is int and 1 <= value <= _MOST_HOLDERS):
+        return value
+    raise ValueError(f"give a whole number from 1 to {_MOST_HOLDERS}, or None for no limit")
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """The ``lock_*`` options that the rules need, and ``dblock_max_delay``."""
+
+    concurrency: int | None = 1
+    interval: int | None = None
+    rate: Rate | None = None
+    ttl: int = MINUTE
+    debounce: int | None = None
+    debounce_max: int | None = None
+    unique_ttl: int = HOUR
+    max_delay: int = 5 * MINUTE
+
+
+class Arrival(enum.Enum):
+    """Why a call is here. For any reason but the first, it waits for a busy lock whatever its task's policy."""
+
+    FIRST = enum.auto()
+    RETRY = enum.auto()
+    REDELIVERED = enum.auto()
+    """The broker handed the message back under ``acks_late``, so it may have started before."""
+    CATCH_UP = enum.auto()
+    """It is a slot of an entry whose ``dblock_catchup`` is "all"."""
+    DUPLICATE = enum.auto()
+    """Another message with the same task id has been seen running, or has finished."""
+    DEFERRED_REPEAT = enum.auto()
+    """It was one of the above when it was deferred. Its header does not say which."""
+    RESULT_LOST = enum.auto()
+    """It is a duplicate whose original finished but stored no result, so it must run again."""
+
+
+class Turn(NamedTuple):
+    """A deferred call's place in the line. It travels in a header, so the record does not grow with the backlog."""
+
+    line: int
+    """When the line was opened. A turn in any other line is void."""
+    at: int
+    probing_since: int
+    """Zero, unless the call is to come back early and check that the calls ahead of it still exist."""
+
+
+class Owner(NamedTuple):
+    """Who will hold the lock if a call is admitted."""
+
+    id: str
+    """Random for each request to the store, so that a request whose reply was lost can recognise its own write."""
+    host: str
+    pid: int
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """The call is admitted."""
+
+    holder: Holder
+    recorded: bool
+    """False if the record has no room for the holder. That only happens without a concurrency limit."""
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    """Why a call cannot start now."""
+
+    reason: str
+    """One of the reasons in docs/reference.md, such as "held" or "rate"."""
+    holder: str | None = None
+    """The id of the task that is in the way, if there is one."""
+    retry_after: int = 0
+    """How long the reason will last, unless a lease is renewed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Drop(Refusal):
+    """The call ends without running."""
+
+
+@dataclass(frozen=True, slots=True)
+class Wait(Refusal):
+    """The call is to try again after `delay`."""
+
+    delay: int = 0
+    turn: Turn | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Discard(Refusal):
+    """The message is a duplicate of one that has finished. It must neither run nor touch the result."""
+
+    result_age: int = 0
+    """How long ago the original began to store its result, or zero if it had none to store."""
+
+
+Decision = Run | Drop | Wait | Discard
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """A call that asks to start."""
+
+    limits: Limits
+    on_conflict: str
+    """One of "drop", "defer" and "coalesce"."""
+    call_id: str
+    """The task id, or a random one for a direct call and for `lock()`, which have none."""
+    task_id: str | None = None
+    retries: int = 0
+    replacements: int = 0
+    """How many times ``replace()`` has passed this task id on."""
+    slot: int | None = None
+    """The scheduled time, for a call that a beat sent."""
+    arrival: Arrival = Arrival.FIRST
+    joined_burst: bool = False
+    """Whether debouncing has already counted this call."""
+    waits_in_broker: bool = False
+    """If so, it is given a turn when it is deferred. Other calls wait in their own process."""
+    turn: Turn | None = None
+    patience: int = 0
+    """How much longer a message may wait in the worker before it must go back to the broker."""
+    counts_as_start: bool = True
+    """False only for the test fixture's ``hold``, which must use up no interval or rate."""
+
+    @property
+    def number(self) -> str:
+        """Tells the runs of one task id apart. It is stored, as "retries.replacements" and then any slot."""
+        return f"{self.retries}.{self.replacements}" + ("" if self.slot is None else f".{self.slot}")
+
+    @property
+    def is_repeat(self) -> bool:
+        return self.arrival is not Arrival.FIRST
+
+    def after(self, refusal: Refusal) -> "Attempt":
+        """Return this call's next attempt, which knows what the refusal has told it."""
+        arrival = Arrival.DUPLICATE if refusal.reason == "copy" and not self.is_repeat else self.arrival
+        turn = refusal.turn if isinstance(refusal, Wait) else None
+        return replace(self, arrival=arrival, joined_burst=True, turn=turn)
+
+
+class Outcome(enum.Enum):
+    """How a run ended."""
+
+    RESULT = enum.auto()
+    """It returned or failed, and Celery is about to store that."""
+    RETRY = enum.auto()
+    IGNORED = enum.auto()
+    """It raised ``Ignore``, as ``replace()`` does. Like a retry, it has no result of its own."""
+    UNFINISHED = enum.auto()
+    """It was killed, or put its message back. Only after this may a duplicate of its message run."""
+
+
+class Submission(NamedTuple):
+    """A unique or debounced call that is about to be published."""
+
+    limits: Limits
+    task_id: str
+    countdown: int = 0
+    may_merge: bool = False
+    """Whether its caller may be given an earlier call's result instead."""
+    on_conflict: str = "defer"

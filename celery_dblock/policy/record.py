@@ -1,0 +1,158 @@
+"""What a lock's record holds. Each part is stored as a JSON array, and is forgotten when it expires.
+
+This is format 1, which workers of earlier releases share. A release may add parts, but no field to these.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from celery_dblock.util.units import HOUR
+
+KEEP_EXPIRED_LEASE = HOUR
+"""An expired lease stays in the record for this long, so that its holder can learn whether anybody took over."""
+
+
+class Holder(NamedTuple):
+    expires: int
+    owner: str
+    """The id of its `Owner`."""
+    token: int
+    """The fencing token, which is also the time of the start."""
+    task_id: str | None
+    attempt: str
+    """The number of its `Attempt`."""
+    host: str
+    pid: int
+    limit: int | None
+    """The concurrency under which it was admitted."""
+    has_duplicate: bool = False
+    """Whether a duplicate of its message is waiting to learn how it ends."""
+
+
+class Start(NamedTuple):
+    """The latest start, for ``lock_interval``."""
+
+    expires: int
+    at: int
+    interval: int
+    task_id: str | None
+
+
+class Window(NamedTuple):
+    """Recent starts, for ``lock_rate``."""
+
+    expires: int
+    starts: int
+    period: int
+    buckets: list[list[int]]
+    """Each is the time of its latest start, and its number of starts."""
+
+
+class Line(NamedTuple):
+    """A summary of the deferred calls. It only advises them when to come back, and never admits or refuses one."""
+
+    expires: int
+    opened: int
+    next_turn: int
+    last_active: int
+    """When a deferred call last came back for its turn, or when the first one is due to."""
+    last_joined: int
+    probes_left: int
+    """How many more new calls are to come back early, to check that the calls ahead of them still exist."""
+    run_time: int
+    """How long recent runs took."""
+
+
+class Mark(NamedTuple):
+    """A call that has not started yet."""
+
+    expires: int
+    task_id: str
+
+
+class Burst(NamedTuple):
+    """Debounced calls that have followed each other without a pause."""
+
+    expires: int
+    task_id: str
+    """The latest call, which is the one that will run."""
+    began: int
+    """Zero once that call has started or has been revoked."""
+    due: int
+
+
+class Finished(NamedTuple):
+    """An attempt that has finished. It is remembered so that duplicates of its message do not run."""
+
+    expires: int
+    task_id: str
+    attempt: str
+    result_at: int
+    """When it began to store its result, or zero if it had none to store."""
+
+
+class Eviction(NamedTuple):
+    """The largest token whose lease has been taken away."""
+
+    expires: int
+    token: int
+
+
+_LISTS = {"holders": Holder, "endings": Finished, "windows": Window}
+_SINGLES = {"start": Start, "line": Line, "burst": Burst, "ousted": Eviction}
+_SINGLES |= dict.fromkeys(["queued", "pending", "overdue"], Mark)
+
+
+class LockRecord:
+    """A decoded record. Each attribute has the name under which it is stored. Unknown parts are kept as they are."""
+
+    holders: Sequence[Holder] = ()
+    endings: Sequence[Finished] = ()
+    start: Start | None = None
+    windows: Sequence[Window] = ()
+    """One for each period in use, since tasks that share a lock may have different rates. The latest used is last."""
+    line: Line | None = None
+    queued: Mark | None = None
+    """The call that ``lock_unique`` merges others into."""
+    pending: Mark | None = None
+    """The one call that "coalesce" lets wait."""
+    burst: Burst | None = None
+    overdue: Mark | None = None
+    """The last call of a burst that reached ``lock_debounce_max``. Later calls do not supersede it."""
+    ousted: Eviction | None = None
+    _unknown: dict[str, Any] | None = None
+
+    def __init__(self, data: dict[str, Any], now: int) -> None:
+        for name, value in data.items():
+            if name in _LISTS:
+                kept_for = KEEP_EXPIRED_LEASE if name == "holders" else 0
+                setattr(self, name, [_LISTS[name](*item) for item in value if item[0] + kept_for > now])
+            elif name not in _SINGLES:
+                self._unknown = {**(self._unknown or {}), name: value}
+            elif value[0] > now:
+                setattr(self, name, _SINGLES[name](*value))
+
+    def encode(self, now: int) -> tuple[dict[str, Any], int]:
+        """Return the data to store, and when the last of it expires."""
+        data, expires = {}, 0
+        for name, part in vars(self).items():
+            if part and name == "_unknown":
+                data.update(part)
+                expires = max(expires, now + KEEP_EXPIRED_LEASE)
+            elif part:
+                data[name], latest = part, max(part) if name in _LISTS else part
+                expires = max(expires, latest.expires + (KEEP_EXPIRED_LEASE if name == "holders" else 0))
+        return data, expires
+
+    @property
+    def is_empty(self) -> bool:
+        return not vars(self)
+
+    def live_holders(self, now: int) -> list[Holder]:
+        return [holder for holder in self.holders if holder.expires > now]
+
+    def holder(self, owner_id: str) -> Holder | None:
+        return next((holder for holder in self.holders if holder.owner == owner_id), None)
+
+    def replace_holder(self, old: Holder, new: Holder) -> None:
+        self.holders = [new if holder is old else holder for holder in self.holders]

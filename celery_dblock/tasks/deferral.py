@@ -1,0 +1,85 @@
+"""Sends a message that cannot run yet back to the broker, with a countdown."""
+
+import json
+import logging
+import time
+from datetime import datetime, timezone
+
+from celery.exceptions import Ignore, Reject, TaskRevokedError
+from celery.utils.time import maybe_iso8601, maybe_make_aware
+from kombu.exceptions import OperationalError
+
+from celery_dblock import signals
+from celery_dblock.errors import Contended, StoreUnavailable
+from celery_dblock.policy.model import Wait
+from celery_dblock.stores.connect import store_for
+from celery_dblock.tasks import CeleryTask, canvas, headers, results
+from celery_dblock.telemetry import logs
+from celery_dblock.util import jitter
+from celery_dblock.util.broker import confirming_producer
+from celery_dblock.util.units import SECOND
+
+_LONGEST_OUTAGE_DELAY = 30
+
+
+def outage_choice(error: StoreUnavailable, on_store_error: str) -> str:
+    """Return "defer", "run" or "fail". The user's choice is for outages, so a key that is merely busy always defers."""
+    return "defer" if isinstance(error, Contended) else on_store_error
+
+
+def defer(task: CeleryTask, key: str, cause: Wait | StoreUnavailable, notes: headers.Notes) -> None:
+    """Publish the current call again with the same id, and stop this delivery by raising ``Ignore``.
+
+    If the broker takes the message in no way, this process has the only copy. Then this pauses and returns, and the
+    caller must ask for the lock again.
+    """
+    request, outages = task.request, 0
+    if isinstance(cause, StoreUnavailable):
+        outages = headers.read_notes(request).get("outages", 0) + 1
+        cause = Wait("store", delay=round(jitter.around(min(2 ** (outages - 1), _LONGEST_OUTAGE_DELAY)) * SECOND))
+    delay = min(cause.delay, store_for(task.app).settings.max_delay) / SECOND
+    if request.expires:
+        # RabbitMQ would discard an expired message silently, and leave its result pending.
+        if (left := seconds_until(request.get("expires"))) <= 0.1:
+            canvas.end_as_revoked(task, request, TaskRevokedError("expired"), expired=True)
+        delay = min(delay, left)
+    # Do this before publishing, or it could overwrite the result. A duplicate's state belongs to its original.
+    if task.track_started and cause.reason != "copy":
+        results.undo_started(task)
+    try:
+        _publish_again(task, delay, {**notes, "outages": outages})
+    except Exception as error:
+        problem = f"Cannot defer {task.name}: {error!r}"
+        logs.log_trouble(f"defer {task.name}", logging.WARNING, "defer_failed", problem, task=task.name)
+        if task.acks_late and isinstance(error, OperationalError | OSError):
+            raise Reject(error, requeue=True) from None
+        time.sleep(jitter.around(1))
+        return
+    signals.task_deferred.send(task, task_id=request.id, delay=delay, key=key, reason=cause.reason, holder=cause.holder)
+    why = f"Deferred: {logs.explain(cause.reason, cause.holder)}"
+    # Raising Retry instead would call on_retry, and overwrite the stored state.
+    raise Ignore(canvas.Event("task-retried", {"exception": why, "traceback": ""}))
+
+
+def _publish_again(task: CeleryTask, delay: float, notes: headers.Notes) -> None:
+    request = task.request
+    # Celery's signature_from_request leaves these out.
+    kept = {name: request.get(name) for name in ("argsrepr", "kwargsrepr", "compression")}
+    kept |= {"ignore_result": results.is_ignored(task), "serializer": (request.headers or {}).get(headers.SERIALIZER)}
+    kept = {name: value for name, value in kept.items() if value is not None}
+    signature = task.signature_from_request(request, countdown=countdown(task, delay), add_to_parent=False, **kept)
+    signature.options["headers"] = {**(signature.options.get("headers") or {}), headers.NOTES: json.dumps(notes)}
+    with confirming_producer(task.app) as producer:
+        signature.apply_async(producer=producer)
+
+
+def countdown(task: CeleryTask, seconds: float) -> float:
+    """Raise a countdown to 1 s if the app has quorum queues. Celery delays those by whole seconds, and refuses 0."""
+    queues = task.app.amqp.queues.values()
+    has_quorum = any((queue.queue_arguments or {}).get("x-queue-type") == "quorum" for queue in queues)
+    return max(seconds, 1) if has_quorum else seconds
+
+
+def seconds_until(moment: datetime | str, zone: timezone | None = None) -> float:
+    """Measure to an ETA or an expiry by this host's clock, as Celery does. `zone` is for a time that has none."""
+    return (maybe_make_aware(maybe_iso8601(moment), zone) - datetime.now(timezone.utc)).total_seconds()  # type: ignore[arg-type]

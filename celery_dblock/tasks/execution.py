@@ -1,0 +1,175 @@
+"""The life of one call to a locked task: it is admitted, it runs, and it releases its lock.
+
+Four more files tell the rest. `policy.admit` decides, and `locks.acquisition` takes that decision to the store.
+`tasks.deferral` sends a call that must wait back to the broker, and `tasks.canvas` ends one that is dropped.
+"""
+
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+
+from celery.exceptions import Ignore, Reject, Retry
+
+from celery_dblock.errors import StoreUnavailable
+from celery_dblock.locks.acquisition import Answer, acquire_soon, acquire_within, as_error, random_id
+from celery_dblock.locks.records import change_later
+from celery_dblock.locks.renewal import LeaseKeeper
+from celery_dblock.policy import duplicates, marks
+from celery_dblock.policy.model import Arrival, Attempt, Discard, Outcome, Wait
+from celery_dblock.stores.connect import store_for
+from celery_dblock.tasks import Args, CeleryTask, Kwargs, canvas, deferral, headers, results, slot_check
+from celery_dblock.tasks.options import options_of
+from celery_dblock.util.threads import background_jobs
+from celery_dblock.util.units import SECOND
+
+_RETRY_STATE_TIMEOUT = 10.0
+
+running: ContextVar[tuple["Execution", ...]] = ContextVar("dblock_running", default=())
+"""The executions whose code is running in this thread or greenlet, innermost first."""
+
+
+def execute(execution: "Execution", body: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
+    """Run a task's body under its lock. Celery stores the result, and sends a chain's next task, after this."""
+    if not execution.admit(args, kwargs):
+        return None
+    outcome = Outcome.UNFINISHED
+    try:
+        result = execution.run(body, args, kwargs)
+        outcome = Outcome.RESULT
+        return result
+    except Exception as error:
+        outcome = execution.outcome_of(error)
+        raise
+    finally:
+        execution.release(outcome)
+
+
+@dataclass(eq=False, slots=True)
+class Execution:
+    """The state of one call, from the first of Celery's hooks that sees it to the last."""
+
+    task: CeleryTask
+    is_direct: bool = False
+    """The task was called as a function, so the call has no request of its own."""
+    may_run: bool | None = None
+    """None until `admit` has returned."""
+    keeper: LeaseKeeper | None = None
+    """None for a run without a lock, which the user may choose for outages."""
+    was_called: bool = False
+    """Whether Celery has reached the task's ``__call__``."""
+    was_resent: bool = False
+    """The body sent this same attempt again. That message must run, although it looks like a duplicate."""
+    earlier_result: results.Meta | None = None
+    """The result of this message's original, if ``track_started`` has written STARTED over it."""
+
+    def admit(self, args: Args, kwargs: Kwargs) -> bool:
+        """Return True if the body may run, or False if the call is to return None. Any other refusal raises.
+
+        ``Ignore`` is how a message that has been dropped, deferred or discarded leaves Celery's tracer.
+        """
+        if self.may_run is None:
+            key = options_of(self.task).keys(args, kwargs)
+            self.may_run = self._act_on(key, self._acquire(key))
+        return self.may_run
+
+    def run(self, function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
+        """Run the user's code, with the lease being renewed and visible as ``self.lease``."""
+        token = running.set((self, *running.get()))
+        try:
+            if self.keeper:
+                self.keeper.keep_alive()
+            return function(*args, **kwargs)
+        finally:
+            running.reset(token)
+
+    def outcome_of(self, error: Exception) -> Outcome:
+        if isinstance(error, Ignore):
+            return Outcome.UNFINISHED if self.was_resent else Outcome.IGNORED
+        if isinstance(error, Reject) and error.requeue:  # type: ignore[attr-defined]
+            return Outcome.UNFINISHED
+        return Outcome.RETRY if isinstance(error, Retry) else Outcome.RESULT
+
+    def release(self, outcome: Outcome) -> None:
+        if outcome is Outcome.RETRY and self._is_message():
+            # The retry is already published, and waits for this lock. If it finished before Celery stored RETRY, its
+            # result would be overwritten. So release on the task_retry signal, or after a while if none is sent.
+            background_jobs.schedule(self.release_after_retry, time.monotonic() + _RETRY_STATE_TIMEOUT)
+        elif self.keeper:
+            self.keeper.release(outcome)
+
+    def release_after_retry(self) -> None:
+        background_jobs.cancel(self.release_after_retry)
+        if self.keeper:
+            self.keeper.release(Outcome.RETRY)
+
+    def _is_message(self) -> bool:
+        return not (self.is_direct or self.task.request.is_eager)
+
+    def _acquire(self, key: str) -> Answer:
+        """Ask for the lock. A message that must wait is deferred here, and other calls wait in this process."""
+        task, options = self.task, options_of(self.task)
+        if self.is_direct:
+            attempt = Attempt(options.limits, options.on_conflict, random_id())
+        else:
+            slot_check.check(task, options.on_store_error)
+            attempt = headers.attempt_of(task, options)
+        if self._is_message():
+            answer = self._acquire_or_defer(key, attempt)
+        else:
+            through_outages = options.on_store_error == "defer"
+            answer = acquire_within(store_for(task.app), key, attempt, task, options.limits.max_delay, through_outages)
+        if not self.is_direct:
+            headers.remove_notes(task.request)
+        return answer
+
+    def _acquire_or_defer(self, key: str, attempt: Attempt) -> Answer:
+        """Deferring raises ``Ignore``, so this only loops if the broker fails, or if a duplicate must run after all."""
+        task, store = self.task, store_for(self.task.app)
+        if attempt.is_repeat:
+            self._restore_earlier_result()
+        while True:
+            attempt, answer = acquire_soon(store, key, attempt, task)
+            if isinstance(answer, Discard):
+                self._restore_earlier_result()
+                if not (arrival := duplicates.reconsider(answer, answer.result_age > 0 and results.is_missing(task))):
+                    canvas.discard(task, key, answer)
+                attempt, answer = replace(attempt, arrival=arrival), Wait("copy", attempt.task_id, delay=SECOND)
+                if arrival is Arrival.RESULT_LOST:
+                    continue
+            elif isinstance(answer, StoreUnavailable):
+                if deferral.outage_choice(answer, options_of(task).on_store_error) != "defer":
+                    change_later(store, key, marks.remove, attempt.call_id)
+                    return answer
+            elif not isinstance(answer, Wait):
+                return answer
+            deferral.defer(task, key, answer, headers.notes_of(attempt))
+
+    def _act_on(self, key: str, answer: Answer) -> bool:
+        task, options = self.task, options_of(self.task)
+        match answer:
+            case LeaseKeeper():
+                self.keeper = answer
+                return True
+            case StoreUnavailable() if deferral.outage_choice(answer, options.on_store_error) == "run":
+                return True
+            case StoreUnavailable() | Wait():
+                # The user chose to fail in an outage, or an eager or direct call has waited as long as it may.
+                raise as_error(key, answer)
+        dropped = canvas.announce_drop(task, None if self.is_direct else str(task.request.id), key, answer)
+        if options.returns_none:
+            return False
+        if self._is_message():
+            canvas.end_as_revoked(task, task.request, dropped)
+        # For an eager call, `LockedTask.apply` turns the Ignore into a REVOKED result.
+        raise as_error(key, answer) if self.is_direct else Ignore(dropped)
+
+    def _restore_earlier_result(self) -> None:
+        if self.earlier_result:
+            results.restore(self.task, self.earlier_result)
+            self.earlier_result = None
+
+
+def running_execution(task: CeleryTask) -> Execution:
+    """Return the innermost running execution of a task, or else an idle one that holds nothing."""
+    return next((execution for execution in running.get() if execution.task is task), None) or Execution(task)

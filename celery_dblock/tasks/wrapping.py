@@ -1,0 +1,119 @@
+"""Puts `execute` around a locked task's outermost ``__call__``, so that no base class or override can bypass it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from celery import Task, signals
+from celery.app.task import Context
+from celery.exceptions import Ignore
+
+from celery_dblock.policy.model import Outcome
+from celery_dblock.tasks import Args, CeleryTask, Kwargs, headers, results
+from celery_dblock.tasks.execution import Execution, execute
+
+Method = Callable[..., object]
+
+_executions: "WeakKeyDictionary[Context, Execution]" = WeakKeyDictionary()
+"""The execution of each request that is being handled, so that all of Celery's hooks for a call find the same one."""
+
+
+def wrap(cls: type[CeleryTask]) -> None:
+    """Make a task class take its lock. Doing so again changes nothing."""
+    if not _is_wrapper(vars(cls).get("__call__")):
+        _wrap_call(cls)
+    signals.task_retry.connect(_on_retry)
+    if cls.track_started:
+        signals.task_prerun.connect(_on_prerun)
+    if _is_overridden(cls, "before_start") and not _is_wrapper(vars(cls).get("before_start")):
+        _wrap_before_start(cls)
+        signals.task_postrun.connect(_on_postrun)
+
+
+def locking_class(task: object) -> type | None:
+    """Return the class whose wrapper takes a task's lock, or None for a plain task.
+
+    If a locked class has a locked subclass, that is the subclass. The other wrapper then does nothing.
+    """
+    return getattr(task, "_dblock_locking_class", None)
+
+
+def _wrap_call(cls: type[CeleryTask]) -> None:
+    inner, is_overridden = _unwrapped(cls, "__call__"), _is_overridden(cls, "__call__")
+
+    def __call__(task: CeleryTask, /, *args: Any, **kwargs: Any) -> object:
+        if locking_class(task) is not cls:
+            return inner(task, *args, **kwargs)
+        # A task that calls itself keeps its request, but that second call is a direct one.
+        if task.request.called_directly or (execution := _execution_of(task)).was_called:
+            execution = Execution(task, is_direct=True)
+        execution.was_called = True
+        # Celery's tracer also goes straight to `run`, for a task that has no __call__ of its own.
+        body = partial(inner, task) if is_overridden or execution.is_direct else task.run
+        try:
+            return execute(execution, body, args, kwargs)
+        except Ignore as stop:
+            if execution.may_run:
+                raise
+            # Celery formats each frame of the traceback twice, and shows none. That is most of a refusal's cost.
+            raise stop.with_traceback(None) from None
+
+    _install(cls, "__call__", __call__)
+    cls._dblock_locking_class = cls  # type: ignore[attr-defined]
+
+
+def _wrap_before_start(cls: type[CeleryTask]) -> None:
+    """Admit the call earlier, so that the user's hook runs with the lock, and not at all for a refused call."""
+    inner = _unwrapped(cls, "before_start")
+
+    def before_start(task: CeleryTask, task_id: str, args: Args, kwargs: Kwargs) -> None:
+        if locking_class(task) is not cls:
+            inner(task, task_id, args, kwargs)
+        elif (execution := _execution_of(task)).admit(args, kwargs):
+            execution.run(inner, (task, task_id, args, kwargs), {})
+
+    _install(cls, "before_start", before_start)
+
+
+def _execution_of(task: CeleryTask) -> Execution:
+    return _executions.setdefault(task.request, Execution(task))
+
+
+def _on_prerun(task: CeleryTask, **_: object) -> None:
+    """Celery is about to write STARTED. If this message is a duplicate, save its original's result from that."""
+    may_be_duplicate = headers.was_deferred(task.request) or headers.was_redelivered(task.request)
+    if may_be_duplicate and task.track_started and locking_class(task):
+        _execution_of(task).earlier_result = results.final_result(task, str(task.request.id))
+
+
+def _on_retry(request: Context, **_: object) -> None:
+    if (execution := _executions.get(request)) and execution.was_called:
+        execution.release_after_retry()
+
+
+def _on_postrun(task: CeleryTask, **_: object) -> None:
+    """If the user's ``before_start`` raised, Celery never called the task, and the lock is still held."""
+    if (execution := _executions.get(task.request)) and not execution.was_called:
+        execution.release(Outcome.UNFINISHED)
+
+
+def _unwrapped(cls: type[CeleryTask], name: str) -> Method:
+    """Return the class's own method, or one that calls the next in each instance's method resolution order."""
+    own: Method | None = vars(cls).get(name)
+    return own or (lambda task, /, *args, **kwargs: getattr(super(cls, task), name)(*args, **kwargs))
+
+
+def _install(cls: type[CeleryTask], name: str, wrapper: Method) -> None:
+    vars(wrapper)["_dblock_wraps"] = vars(cls).get(name)
+    setattr(cls, name, wrapper)
+
+
+def _is_wrapper(method: object) -> bool:
+    return hasattr(method, "_dblock_wraps")
+
+
+def _is_overridden(cls: type[CeleryTask], name: str) -> bool:
+    """Whether any class below Celery's ``Task`` defines this method, leaving our wrappers aside."""
+    methods = (vars(kind).get(name) for kind in cls.__mro__[: cls.__mro__.index(Task)])
+    return any(getattr(method, "_dblock_wraps", method) for method in methods)
