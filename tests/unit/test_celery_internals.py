@@ -1,0 +1,96 @@
+"""What celery_dblock/worker/patches.py assumes of Celery. Each failure names the patch that needs mending."""
+
+import inspect
+from unittest import mock
+
+import pytest
+from celery import Task, signals
+from celery.app.trace import build_tracer, trace_task
+from celery.concurrency import prefork
+from celery.worker.consumer import Consumer
+from celery.worker.request import Request
+from kombu import Message
+
+from celery_dblock.worker.request import LockReleasingRequest
+from tests.support.racing import as_task
+
+pytestmark = pytest.mark.oldest
+
+
+def changed(what, patch):
+    return f"Celery has changed: {what}. Mend {patch} in celery_dblock/worker/patches.py."
+
+
+def receive(app, task, **headers):
+    """Give a message to a task's strategy, as a worker's consumer does, and return the request and the pool."""
+    headers |= app.amqp.as_task_v2("id", task.name).headers
+    message = Message(body="[[], {}, {}]", content_type="application/json", headers=headers)
+    consumer = mock.MagicMock(hostname="worker@test", disable_rate_limits=True, event_dispatcher=None)
+    task.start_strategy(app, consumer)(message, None, mock.Mock(), mock.Mock(), [])
+    return consumer.on_task_request.call_args.args[0], consumer.pool
+
+
+def test_setting_up_a_task_applies_its_annotations_through_a_class_method(app):
+    annotated = []
+    base = type("Base", (Task,), {"annotate": classmethod(annotated.append)})
+    task = app.tasks[as_task(app, lambda: None, base=base).name]
+    assert annotated == [type(task)], changed("Task.bind no longer calls cls.annotate() once", "install")
+
+
+def test_each_task_has_a_class_of_its_own(app):
+    first, second = (app.tasks[as_task(app, lambda: None, name=name).name] for name in "ab")
+    assert len({type(first), type(second), app.Task}) == 3, changed("tasks share a class", "_lock_if_annotated")
+
+
+def test_a_tracer_that_is_built_again_calls_a_before_start_that_can_stop_the_task(app):
+    task, calls = app.tasks[as_task(app, lambda: calls.append("run")).name], []
+    task.__trace__ = build_tracer(task.name, task, app=app)
+    type(task).before_start = lambda *_: calls.append("before_start") or 1 / 0
+    task.__trace__ = build_tracer(task.name, task, app.loader, "worker@test", app=app)
+    trace_task(task, "id", (), {}, {})
+    assert calls == ["before_start"], changed("before_start cannot stop a task", "_check_slots_of_plain_tasks")
+
+
+def test_a_worker_runs_a_task_through_its_stored_tracer(app):
+    task = app.tasks[as_task(app, lambda: None).name]
+    task.__trace__ = lambda *_: "traced"
+    assert trace_task(task, "id", (), {}, {}) == "traced", changed("task.__trace__ is not used", "_patch_child")
+
+
+def test_a_child_builds_its_tracers_before_it_sends_worker_process_init():
+    before, found, _ = inspect.getsource(prefork.process_initializer).partition("worker_process_init.send(sender=host")
+    problem = "a child no longer builds its tracers and then sends worker_process_init with its host name"
+    assert found and "__trace__ = build_tracer(" in before, changed(problem, "_on_child_init")
+
+
+def test_a_consumer_can_rebuild_its_strategies_and_tracers(app):
+    task, consumer = app.tasks[as_task(app, lambda: None).name], mock.MagicMock(app=app, strategies={})
+    Consumer.update_strategies(consumer)
+    is_rebuilt = task.name in consumer.strategies and task.__trace__
+    assert is_rebuilt, changed("update_strategies() does not rebuild both", "_patch_for_a_slot")
+
+
+def test_a_worker_makes_its_requests_from_the_tasks_request_class(app):
+    own = type("Own", (Request,), {})
+    request, _ = receive(app, app.tasks[as_task(app, lambda: None, Request=own).name])
+    assert isinstance(request, own), changed("Task.Request is not used", "_extend_requests")
+    assert hasattr(request, "worker_pid"), changed("a request has no worker_pid", "_extend_requests")
+
+
+@pytest.mark.parametrize("name", [name for name in vars(LockReleasingRequest) if not name.startswith("_")])
+def test_each_method_that_we_override_takes_the_arguments_of_celerys(name):
+    assert hasattr(Request, name), changed(f"Request.{name} is gone", "_extend_requests")
+    ours, theirs = (list(inspect.signature(getattr(kind, name)).parameters) for kind in (LockReleasingRequest, Request))
+    assert ours in (theirs, ["self", "args", "kwargs"]), changed(f"Request.{name} takes {theirs}", "_extend_requests")
+
+
+def test_a_header_that_is_changed_on_task_received_reaches_the_pool(app, cleanup):
+    def receiver(request, **_):
+        (request.request_dict.get("headers") or request.request_dict)["note"] = "changed"
+
+    signals.task_received.connect(receiver)
+    cleanup.callback(signals.task_received.disconnect, receiver)
+    request, pool = receive(app, app.tasks[as_task(app, lambda: None).name], note="sent")
+    request.execute_using_pool(pool)
+    problem = "the request's headers do not travel from task_received to the pool"
+    assert "'note': 'changed'" in repr(pool.apply_async.call_args.kwargs["args"]), changed(problem, "_patch_for_a_slot")
