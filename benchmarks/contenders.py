@@ -16,6 +16,8 @@ def task(number, hold=False):
     os.write(done, b".")
 """
 _OURS = "from celery_dblock import SingletonTask\noptions = dict(base=SingletonTask{})"
+# Merely being installed makes a worker look at each message for a slot, which the others should not pay for.
+_WITHOUT_US = "from celery_dblock.worker import patches\nsignals.worker_init.disconnect(patches._on_worker_init)\n"
 # Each peer keeps its first connection for good, which would leave a sender on an earlier contender's database.
 _SET_UPS = {
     "unlocked": "options = {}",
@@ -49,8 +51,9 @@ class Contender(contextlib.AbstractContextManager):
     def __init__(self, servers, name, store="redis"):
         is_ours = name.startswith("dblock")
         self.name = f"{name} on {store}" if is_ours else name
+        source = ("" if is_ours else _WITHOUT_US) + _SET_UPS[name] + _TASK
         url = servers.url(store) if is_ours else None
-        self.project = Project(_SET_UPS[name] + _TASK, url, servers.url("redis"), task_ignore_result=True)
+        self.project = Project(source, url, servers.url("redis"), task_ignore_result=True)
         self.task = self.project.task
         self.calls = 0
 
