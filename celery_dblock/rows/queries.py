@@ -9,6 +9,7 @@ from sqlalchemy.sql.selectable import ForUpdateArg
 
 from celery_dblock.errors import ConfigurationError
 
+_CONDITIONS = (sa.ColumnElement, sa.TextClause, sa.LambdaElement)
 _AGGREGATES = frozenset(
     {"aggregate_strings", "array_agg", "avg", "bool_and", "bool_or", "count", "group_concat", "max", "min"}
     | {"json_agg", "json_arrayagg", "jsonb_agg", "stddev", "string_agg", "sum", "total", "variance"}
@@ -22,11 +23,12 @@ def table_of(query: object) -> sa.Table:
     if not isinstance(query, sa.Select):
         raise reject(f"it is a {type(query).__name__}. Give a select() on one table")
     # SQLAlchemy has no accessors for most clauses, so see whether removing or adding one changes the query.
-    unlimited = query.limit(None).offset(None)
     summarised = any(_is_summary(part) for column in query.selected_columns for part in _parts(column))
-    if summarised or _is_grouped(unlimited) or query.compare(query.distinct()):
+    is_grouped = _conditions(query)[1] or not query.compare(query.group_by(None))
+    if summarised or is_grouped or query.compare(query.distinct()):
         raise reject("it has an aggregate, a window, GROUP BY or DISTINCT, so its results are not rows to lock")
-    if not query.compare(unlimited) or any(isinstance(part, ForUpdateArg) for part in query.get_children()):
+    has_for_update = any(isinstance(part, ForUpdateArg) for part in query.get_children())
+    if has_for_update or not query.compare(query.limit(None).offset(None)):
         raise reject("it has a LIMIT, OFFSET or FOR UPDATE. Remove that, and pass limit= to claim_rows")
     tables = query.get_final_froms()
     if len(tables) != 1 or not isinstance(tables[0], sa.Table):
@@ -37,24 +39,25 @@ def table_of(query: object) -> sa.Table:
 
 
 def bracketed(query: sa.Select[Any]) -> sa.Select[Any]:
-    """SQLAlchemy puts no brackets around text, so an OR in it would swallow the condition that is added next."""
-    conditions = {id(each) for each in _conditions(query) if not isinstance(each, sa.Column | sa.Label)}
+    """SQLAlchemy puts no brackets around text or a lambda, so an OR in one would swallow the next condition."""
+    conditions = {id(each) for each in _conditions(query)[0] if not isinstance(each, sa.Column | sa.Function | sa.Cast)}
 
     def replace(element: Any, **_: object) -> Any:
-        return None if element is query else sa.Grouping(element) if id(element) in conditions else element
+        if id(element) not in conditions:
+            return None if element is query else element
+        # A label may be one of the query's columns too, and must keep its name there.
+        is_label = isinstance(element, sa.Label)
+        return sa.Grouping(element.element).label(element.name) if is_label else sa.Grouping(element)
 
     return cast("sa.Select[Any]", visitors.replacement_traverse(query, {}, replace))
 
 
-def _conditions(query: sa.Select[Any]) -> list[Any]:
-    """List what the query's WHERE, HAVING and GROUP BY clauses are made of."""
-    parts = query.order_by(None).with_only_columns().get_children()
-    return [part for part in parts if isinstance(part, sa.ColumnElement | sa.TextClause)]
-
-
-def _is_grouped(query: sa.Select[Any]) -> bool:
-    rebuilt, where = sa.select().where(*_conditions(query)).whereclause, query.whereclause
-    return rebuilt is not None and (where is None or not rebuilt.compare(where))
+def _conditions(query: sa.Select[Any]) -> tuple[list[object], list[object]]:
+    """Return the conditions of WHERE and of HAVING. SQLAlchemy lists them in that order, so mark where WHERE ends."""
+    bare = query.with_only_columns().order_by(None).limit(None).offset(None).where(end := sa.text(""))
+    parts: list[object] = [part for part in bare.get_children() if isinstance(part, _CONDITIONS)]
+    position = [part is end for part in parts].index(True)
+    return parts[:position], parts[position + 1 :]
 
 
 def _parts(expression: Any) -> Iterator[Any]:

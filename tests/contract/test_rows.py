@@ -212,6 +212,27 @@ def test_a_query_may_have_text_conditions_labels_and_parameters(engine):
         assert [row.id for row in first.rows + second.rows] == ids[:3]
 
 
+@on_servers
+@pytest.mark.oldest
+def test_an_or_in_any_kind_of_condition_reaches_no_row_beyond_the_claim(engine):
+    ids, label = fill(engine, 4), sa.literal_column("done = 0 OR done = 7").label("is_open")
+    lambdas = [lambda: sa.or_(jobs.c.done == 0, jobs.c.done == 7), lambda: sa.text("done = 0 OR done = 7")]
+    for condition in [*lambdas, label]:
+        query = sa.select(jobs.c.id, label).where(condition).order_by(jobs.c.priority)
+        with claim_rows(engine, query) as first, claim_rows(engine, query.where(jobs.c.id != ids[1]), 2) as second:
+            assert [(row.id, row.is_open) for row in first.rows + second.rows] == [(ids[n], 1) for n in (0, 2, 3)]
+
+
+@pytest.mark.oldest
+def test_a_condition_may_be_repeated_and_selected(servers):
+    metadata.create_all(engine := sa.create_engine(servers.url("sqlite"), poolclass=sa.NullPool))
+    fill(engine, 1)
+    size = sa.func.abs(jobs.c.id)
+    query = sa.select(size).where(size, size)
+    with claim_rows(engine, query) as claim:
+        assert [row._asdict() for row in claim.rows] == [{"abs_1": 1}]
+
+
 class Base(orm.DeclarativeBase):
     pass
 
@@ -244,6 +265,9 @@ def test_an_orm_select_can_claim_rows_with_a_composite_key_of_text_and_uuid(engi
         (sa.select(sa.func.count(jobs.c.id) + 1), "aggregate"),
         (sa.select(jobs.c.done).group_by(jobs.c.done), "GROUP BY"),
         (sa.select(jobs).distinct(), "DISTINCT"),
+        (sa.select(jobs).group_by(jobs), "GROUP BY"),
+        (sa.select(jobs).group_by(lambda: jobs.c.id), "GROUP BY"),
+        (sa.select(jobs).having(lambda: jobs.c.id > 1), "GROUP BY"),
         (sa.select(jobs).having(jobs.c.id > 1), "GROUP BY"),
         (sa.select(jobs).where(jobs.c.id > 1).group_by(jobs.c.id), "GROUP BY"),
         (sa.select(jobs).where(sa.text("id > 1")).group_by("id"), "GROUP BY"),
