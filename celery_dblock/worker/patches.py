@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
     from celery_dblock.tasks import Args, CeleryTask, Kwargs
 
+_unpatched_child: list[tuple[Celery, str]] = []
+"""In a child that is not patched yet, its app and host name. A task may have changed the current app since."""
+
 
 def install() -> None:
     """Hook into Celery when this package is imported, so that a setting is enough and the user need import nothing.
@@ -75,17 +78,18 @@ def _on_child_init(sender: str, **_: object) -> None:
     """A child that is spawned, and not forked, inherits no patches."""
     from celery_dblock.worker import bootstep
 
-    if bootstep.uses_dblock(app_or_default()):
-        _patch_child(sender)
+    _unpatched_child.append((app := app_or_default(), sender))
+    if bootstep.uses_dblock(app):
+        _patch_child()
 
 
 def _extend_requests(app: Celery) -> None:
     """Patch: each task's ``Request`` class. Only its methods hear that a child was killed, and can send events."""
-    from celery_dblock.worker import request
+    from celery_dblock.worker.request import extended, on_revoked
 
     for task in app.tasks.values():
-        task.Request = request.extended(symbol_by_name(task.Request))  # type: ignore[assignment]
-    signals.task_revoked.connect(request.on_revoked)
+        task.Request = extended(symbol_by_name(task.Request))  # type: ignore[assignment]
+    signals.task_revoked.connect(on_revoked)
 
 
 def _check_slots_of_plain_tasks(app: Celery) -> list[CeleryTask]:
@@ -113,12 +117,14 @@ def _check_slots_of_plain_tasks(app: Celery) -> list[CeleryTask]:
     return unpatched
 
 
-def _patch_child(hostname: str) -> None:
+def _patch_child() -> None:
     """Patch: a task's ``__trace__``. The tracer looked up ``before_start`` when it was built, so build it again."""
     from celery.app.trace import build_tracer
 
-    for task in _check_slots_of_plain_tasks(app := app_or_default()):
-        task.__trace__ = build_tracer(task.name, task, app.loader, hostname, app=app)
+    while _unpatched_child:
+        app, hostname = _unpatched_child.pop()
+        for task in _check_slots_of_plain_tasks(app):
+            task.__trace__ = build_tracer(task.name, task, app.loader, hostname, app=app)
 
 
 def _patch_for_a_slot(sender: Consumer, request: Request, **_: object) -> None:
@@ -127,26 +133,27 @@ def _patch_for_a_slot(sender: Consumer, request: Request, **_: object) -> None:
     Beats may be started with ``-S dblock`` and borrow the broker as their store. Nothing tells their workers before a
     slot arrives. By then the pool has forked, and the request is all that reaches the child that will run it.
     """
+    from celery.concurrency import prefork
+
     from celery_dblock.beat.headers import TOKEN
+    from celery_dblock.worker.request import extended
 
     headers = request.request_dict.get("headers") or request.request_dict
-    if TOKEN in headers:
-        if _check_slots_of_plain_tasks(sender.app):
-            _extend_requests(sender.app)
-            sender.update_strategies()
-        headers[TOKEN] = token = _PatchingToken(headers[TOKEN])
-        token.hostname = request.hostname
+    if TOKEN in headers and _check_slots_of_plain_tasks(sender.app):
+        _extend_requests(sender.app)
+        sender.update_strategies()
+        request.__class__ = extended(type(request))  # type: ignore[arg-type]
+    if TOKEN in headers and isinstance(sender.pool, prefork.TaskPool):
+        headers[TOKEN] = _PatchingToken(headers[TOKEN])
 
 
 class _PatchingToken(str):
     """A slot's token. When a prefork child unpickles it, that patches the child, and gives it a plain string."""
 
-    hostname: str
-
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
-        return _unpickle_token, (str(self), self.hostname)
+        return _unpickle_token, (str(self),)
 
 
-def _unpickle_token(token: str, hostname: str) -> str:
-    _patch_child(hostname)
+def _unpickle_token(token: str) -> str:
+    _patch_child()
     return token

@@ -6,6 +6,7 @@ from celery_dblock import TaskDropped
 from celery_dblock.beat.headers import ENTRY, SLOT, TOKEN
 from celery_dblock.stores.connect import store_for
 from celery_dblock.util.units import HOUR
+from tests.support.events import listening
 from tests.support.project import job
 
 pytestmark = pytest.mark.oldest
@@ -20,6 +21,15 @@ def describe(self):
         "bases": [base.__name__ for base in type(self).__mro__ if base.__module__.startswith("celery_dblock")],
         "steps": len(app.steps["worker"]),
     }
+"""
+NEIGHBOUR = """
+@app.task(name="make_another_app", shared=False)
+def make_another_app():
+    Celery("another", set_as_current=True)
+
+@app.task(name="type_of_token", bind=True, shared=False)
+def type_of_token(self):
+    return type(self.request.headers["dblock_token"]).__name__
 """
 
 
@@ -40,18 +50,26 @@ def test_one_setting_is_enough_for_an_app_to_be_patched(project):
 @pytest.mark.parametrize("pool", ["prefork", "threads"])
 def test_a_worker_with_none_of_our_settings_still_runs_a_slot_once(pool, project):
     """Its beats were started with ``-S dblock``, and use the broker as their store."""
-    p = project(job(base=None), store=None)
-    p.worker(pool=pool)
-    assert p.job.delay(value="before").get(timeout=60) == "before"
+    p = project(job(base=None) + NEIGHBOUR, store=None)
+    p.worker("--task-events", pool=pool, concurrency=1)
+    p.make_another_app.delay().get(timeout=60)
 
-    def take_over(_, now):
-        return None, {"cursor": 1, "expires": now + HOUR, "contests": [[0, None, now + HOUR]]}, now + HOUR
+    def after_a_takeover(_, now):
+        return None, {"cursor": 1, "expires": now + HOUR, "contests": [[0, "winner", now + HOUR]]}, now + HOUR
 
-    store_for(p.app).update("beat:entry", take_over)
-    slot = {ENTRY: "entry", SLOT: "1970-01-01T00:00:00+00:00"}
-    first, *others = ({"task_id": token, "headers": slot | {TOKEN: token}} for token in "abcd")
-    assert p.job.apply_async(["slot"], {"value": "first"}, **first).get(timeout=60) == "first"
-    for result in [p.job.apply_async(["slot"], **options) for options in others]:
-        with pytest.raises(TaskDropped, match="another message for this slot came first"):
-            result.get(timeout=60)
-    assert [note["id"] for note in p.notes("start", key="slot")] == ["a"]
+    def send(task, token):
+        return task.apply_async(
+            task_id=token, headers={ENTRY: "entry", SLOT: "1970-01-01T00:00:00+00:00", TOKEN: token}
+        )
+
+    def revoked():
+        return {event["uuid"] for event in events if event["type"] == "task-revoked"}
+
+    store_for(p.app).update("beat:entry", after_a_takeover)
+    with listening(p.app, events := []) as listen_until:
+        for token in ("first", "second"):
+            with pytest.raises(TaskDropped, match="another message for this slot came first"):
+                send(p.job, token).get(timeout=60)
+        listen_until(lambda: revoked() == {"first", "second"})
+    assert p.notes("start") == []
+    assert send(p.type_of_token, "winner").get(timeout=60) == "str"

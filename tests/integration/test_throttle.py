@@ -1,12 +1,12 @@
 """Limits across workers, and what a deferral keeps."""
 
-import contextlib
 import time
 
 import pytest
 from celery.exceptions import TaskRevokedError
 
 from celery_dblock.util.units import SECOND
+from tests.support.events import listening
 from tests.support.processes import wait_for
 from tests.support.project import job
 
@@ -128,22 +128,9 @@ def test_drops_and_deferrals_show_in_events_with_arguments_still_redacted(projec
     def kinds(result):
         return [event["type"] for event in seen(result)]
 
-    with p.app.connection_for_read() as connection:
-        receiver = p.app.events.Receiver(connection, handlers={"*": events.append})
-        with receiver.consumer_context(wakeup=False) as (link, _, _):
-
-            def listen_until(condition):
-                def arrived():
-                    with contextlib.suppress(TimeoutError):
-                        link.drain_events(timeout=1)
-                    return condition()
-
-                wait_for(arrived)
-
-            # Redis keeps no event for a listener that has not subscribed yet. A heartbeat proves that this one has.
-            listen_until(lambda: events)
-            dropped, deferred = p.other.delay(), p.job.apply_async((None, 0), argsrepr="(secret)")
-            listen_until(lambda: kinds(deferred).count("task-retried") > 1 and "task-revoked" in kinds(dropped))
+    with listening(p.app, events) as listen_until:
+        dropped, deferred = p.other.delay(), p.job.apply_async((None, 0), argsrepr="(secret)")
+        listen_until(lambda: kinds(deferred).count("task-retried") > 1 and "task-revoked" in kinds(dropped))
     assert kinds(dropped) == ["task-received", "task-started", "task-revoked"]
     assert set(kinds(deferred)) == {"task-received", "task-started", "task-retried"}
     assert {event["args"] for event in seen(deferred) if "args" in event} == {"(secret)"}
