@@ -88,8 +88,8 @@ class LockTester:
         """
         if not hasattr(task, "lock_status"):
             raise ConfigurationError(f"{task!r} takes no lock: give it base=SingletonTask or base=ThrottledTask")
-        # What ``@app.task`` returns is a proxy, and the app has the task itself.
-        options, task_id = options_of(task := task.app.tasks[task.name]), f"held-{random_id()}"
+        # What ``@app.task`` returns is a proxy, but its methods are bound to the task itself.
+        options, task_id = options_of(task.lock_status.__self__), f"held-{random_id()}"
         key, limits = options.keys(args, kwargs), Limits(concurrency=options.limits.concurrency, ttl=LONGEST)
         attempt = Attempt(limits, "drop", task_id, task_id, counts_as_start=False)
         if not isinstance(answer := acquire(connect.store_for(task.app), key, attempt, task), LeaseKeeper):

@@ -47,7 +47,7 @@ def acquire(store: Store, key: str, attempt: Attempt, sender: object) -> Answer:
         try:
             decision, stored = store.update(PREFIX + key, as_rule(LockRecord, decide))
         except BaseException as error:
-            # The write may have gone through, with only its reply lost. Without a connection, it cannot have.
+            # Once `decide` has run, its write may have gone through, with only the reply lost.
             if may_be_written:
                 change_later(store, key, concurrency.release, owner.id, Outcome.UNFINISHED)
             if isinstance(error, StoreUnavailable):
@@ -62,8 +62,11 @@ def acquire(store: Store, key: str, attempt: Attempt, sender: object) -> Answer:
         change_later(store, key, concurrency.release, owner.id, Outcome.UNFINISHED)
 
 
-def acquire_soon(store: Store, key: str, attempt: Attempt, sender: object) -> tuple[Attempt, Answer]:
-    """Acquire for a message, and wait here only if its turn is moments away. Also returns its next attempt."""
+def acquire_for_message(store: Store, key: str, attempt: Attempt, sender: object) -> tuple[Attempt, Answer]:
+    """Acquire for a message, and wait here only if the lock is moments away. Also returns its next attempt.
+
+    The attempt's `patience` tells the policy how much of that short wait is left.
+    """
     answer = acquire(store, key, attempt := replace(attempt, patience=SHORT_WAIT), sender)
     give_up = time.monotonic_ns() // 1000 + SHORT_WAIT
     while isinstance(answer, Refusal):
@@ -78,10 +81,10 @@ def acquire_soon(store: Store, key: str, attempt: Attempt, sender: object) -> tu
     return attempt, answer
 
 
-def acquire_within(
+def acquire_in_place(
     store: Store, key: str, attempt: Attempt, sender: object, timeout: int, through_outages: bool
 ) -> Answer:
-    """Acquire for a caller that waits in its own process, for up to `timeout` microseconds. Returns the last answer."""
+    """Acquire for `lock()`, an eager call or a direct one. After `timeout` microseconds, return the last answer."""
     left, tries = timeout / SECOND, 0
     try:
         while True:

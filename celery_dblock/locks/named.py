@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from celery.app import Celery, app_or_default
 
 from celery_dblock.errors import ConfigurationError
-from celery_dblock.locks.acquisition import acquire_within, as_error, random_id
+from celery_dblock.locks.acquisition import acquire_in_place, as_error, random_id
 from celery_dblock.locks.lease import Lease
 from celery_dblock.locks.renewal import LeaseKeeper
 from celery_dblock.policy.model import Attempt, Limits, Outcome, parse_concurrency
@@ -60,7 +60,7 @@ def lock(
     )
     timeout = checked(f"{of} wait={wait!r}", wait, lambda value: parse_duration(value, least=0))
     attempt = Attempt(limits, "defer" if timeout else "drop", random_id())
-    answer = acquire_within(store, key, attempt, None, timeout, through_outages=True)
+    answer = acquire_in_place(store, key, attempt, None, timeout, through_outages=True)
     if not isinstance(answer, LeaseKeeper):
         raise as_error(key, answer)
     try:

@@ -1,4 +1,8 @@
-"""Decides whether a call runs, is dropped, waits or is discarded."""
+"""Decides whether a call runs, is dropped, waits or is discarded.
+
+Besides its holders, a record has *marks*, which name unique, coalesced and debounced calls that have not started yet.
+It also hands out *turns*, which tell deferred calls when to come back.
+"""
 
 from celery_dblock.policy import concurrency, debounce, duplicates, interval, marks, rate, turns
 from celery_dblock.policy.model import Attempt, Decision, Drop, Owner, Run, Wait

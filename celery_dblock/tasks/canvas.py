@@ -50,7 +50,7 @@ def end_workflow(task: CeleryTask, request: Context, error: Exception) -> None:
 
 
 def discard(task: CeleryTask, key: str, decision: Discard) -> NoReturn:
-    """Stop a duplicate. The result and the workflow belong to its original, so they are left alone."""
+    """Stop a duplicate, and signal that as a drop. The result and the workflow are left to its original."""
     announce_drop(task, str(task.request.id), key, Refusal(decision.reason))
     raise Ignore
 

@@ -30,12 +30,12 @@ def outage_choice(error: StoreUnavailable, on_store_error: str) -> str:
 def defer(task: CeleryTask, key: str, cause: Wait | StoreUnavailable, notes: headers.Notes) -> None:
     """Publish the current call again with the same id, and stop this delivery by raising ``Ignore``.
 
-    If the broker takes the message in no way, this process has the only copy. Then this pauses and returns, and the
-    caller must ask for the lock again.
+    `notes` go with it in a header, and this counts the outages in them. If the message can be neither published nor
+    handed back, this process has its only copy. Then this pauses and returns, for the caller to try again.
     """
-    request, outages = task.request, 0
+    request = task.request
+    notes["outages"] = outages = notes.get("outages", 0) + 1 if isinstance(cause, StoreUnavailable) else 0
     if isinstance(cause, StoreUnavailable):
-        outages = headers.read_notes(request).get("outages", 0) + 1
         cause = Wait("store", delay=round(jitter.around(min(2 ** (outages - 1), _LONGEST_OUTAGE_DELAY)) * SECOND))
     delay = min(cause.delay, store_for(task.app).settings.max_delay) / SECOND
     if request.expires:
@@ -47,7 +47,7 @@ def defer(task: CeleryTask, key: str, cause: Wait | StoreUnavailable, notes: hea
     if task.track_started and cause.reason != "copy":
         results.undo_started(task)
     try:
-        _publish_again(task, delay, {**notes, "outages": outages})
+        _publish_again(task, delay, notes)
     except Exception as error:
         problem = f"Cannot defer {task.name}: {error!r}"
         logs.log_trouble(f"defer {task.name}", logging.WARNING, "defer_failed", problem, task=task.name)

@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 from celery.exceptions import Ignore, Reject, Retry
 
 from celery_dblock.errors import StoreUnavailable
-from celery_dblock.locks.acquisition import Answer, acquire_soon, acquire_within, as_error, random_id
+from celery_dblock.locks.acquisition import Answer, acquire_for_message, acquire_in_place, as_error, random_id
 from celery_dblock.locks.records import change_later
 from celery_dblock.locks.renewal import LeaseKeeper
 from celery_dblock.policy import duplicates, marks
-from celery_dblock.policy.model import Arrival, Attempt, Discard, Outcome, Wait
+from celery_dblock.policy.model import Arrival, Attempt, Discard, Outcome, Refusal, Wait
 from celery_dblock.stores.connect import store_for
 from celery_dblock.tasks import Args, CeleryTask, Kwargs, canvas, deferral, headers, results, slot_check
 from celery_dblock.tasks.options import options_of
@@ -60,11 +60,13 @@ class Execution:
     """Whether Celery has reached the task's ``__call__``."""
     was_resent: bool = False
     """The body sent this same attempt again. That message must run, although it looks like a duplicate."""
+    awaits_retry_state: bool = False
+    """The body has asked for a retry, and the lock is released once Celery has stored RETRY."""
     earlier_result: results.Meta | None = None
     """The result of this message's original, if ``track_started`` has written STARTED over it."""
 
     def admit(self, args: Args, kwargs: Kwargs) -> bool:
-        """Return True if the body may run, or False if the call is to return None. Any other refusal raises.
+        """Return whether the body may run. A refusal raises, except under ``lock_on_conflict="return_none"``.
 
         ``Ignore`` is how a message that has been dropped, deferred or discarded leaves Celery's tracer.
         """
@@ -92,6 +94,7 @@ class Execution:
 
     def release(self, outcome: Outcome) -> None:
         if outcome is Outcome.RETRY and self._is_message():
+            self.awaits_retry_state = True
             # The retry is already published, and waits for this lock. If it finished before Celery stored RETRY, its
             # result would be overwritten. So release on the task_retry signal, or after a while if none is sent.
             background_jobs.schedule(self.release_after_retry, time.monotonic() + _RETRY_STATE_TIMEOUT)
@@ -107,62 +110,66 @@ class Execution:
         return not (self.is_direct or self.task.request.is_eager)
 
     def _acquire(self, key: str) -> Answer:
-        """Ask for the lock. A message that must wait is deferred here, and other calls wait in this process."""
+        """Ask for the lock. A message that must wait is deferred, and any other call waits in this process."""
         task, options = self.task, options_of(self.task)
         if self.is_direct:
             attempt = Attempt(options.limits, options.on_conflict, random_id())
         else:
             slot_check.check(task, options.on_store_error)
-            attempt = headers.attempt_of(task, options)
-        if self._is_message():
-            answer = self._acquire_or_defer(key, attempt)
-        else:
-            through_outages = options.on_store_error == "defer"
-            answer = acquire_within(store_for(task.app), key, attempt, task, options.limits.max_delay, through_outages)
-        if not self.is_direct:
-            headers.remove_notes(task.request)
-        return answer
+            attempt = headers.attempt_of(task, options, notes := headers.take_notes(task.request))
+            if self._is_message():
+                return self._acquire_or_defer(key, attempt, notes)
+        through_outages = options.on_store_error == "defer"
+        return acquire_in_place(store_for(task.app), key, attempt, task, options.limits.max_delay, through_outages)
 
-    def _acquire_or_defer(self, key: str, attempt: Attempt) -> Answer:
-        """Deferring raises ``Ignore``, so this only loops if the broker fails, or if a duplicate must run after all."""
-        task, store = self.task, store_for(self.task.app)
+    def _acquire_or_defer(self, key: str, attempt: Attempt, notes: headers.Notes) -> Answer:
+        """Deferring leaves by raising ``Ignore``. So this only loops if the broker fails, or for a lost result."""
+        task, store, on_store_error = self.task, store_for(self.task.app), options_of(self.task).on_store_error
         if attempt.is_repeat:
             self._restore_earlier_result()
         while True:
-            attempt, answer = acquire_soon(store, key, attempt, task)
+            attempt, answer = acquire_for_message(store, key, attempt, task)
             if isinstance(answer, Discard):
-                self._restore_earlier_result()
-                if not (arrival := duplicates.reconsider(answer, answer.result_age > 0 and results.is_missing(task))):
-                    canvas.discard(task, key, answer)
-                attempt, answer = replace(attempt, arrival=arrival), Wait("copy", attempt.task_id, delay=SECOND)
-                if arrival is Arrival.RESULT_LOST:
+                attempt = replace(attempt, arrival=self._discard_unless_needed(key, answer))
+                if attempt.arrival is Arrival.RESULT_LOST:
                     continue
-            elif isinstance(answer, StoreUnavailable):
-                if deferral.outage_choice(answer, options_of(task).on_store_error) != "defer":
-                    change_later(store, key, marks.remove, attempt.call_id)
-                    return answer
-            elif not isinstance(answer, Wait):
+                answer = Wait("copy", attempt.task_id, delay=SECOND)
+            if isinstance(answer, StoreUnavailable) and deferral.outage_choice(answer, on_store_error) != "defer":
+                change_later(store, key, marks.remove, attempt.call_id)
                 return answer
-            deferral.defer(task, key, answer, headers.notes_of(attempt))
+            if not isinstance(answer, Wait | StoreUnavailable):
+                return answer
+            notes |= headers.notes_of(attempt)
+            deferral.defer(task, key, answer, notes)
+
+    def _discard_unless_needed(self, key: str, discard: Discard) -> Arrival:
+        """Stop a duplicate of a finished message by raising ``Ignore``, unless the original's result may be lost."""
+        self._restore_earlier_result()
+        is_result_missing = results.is_missing(self.task) if discard.result_age else False
+        return duplicates.reconsider(discard, is_result_missing) or canvas.discard(self.task, key, discard)
 
     def _act_on(self, key: str, answer: Answer) -> bool:
-        task, options = self.task, options_of(self.task)
         match answer:
             case LeaseKeeper():
                 self.keeper = answer
                 return True
-            case StoreUnavailable() if deferral.outage_choice(answer, options.on_store_error) == "run":
+            case StoreUnavailable() if deferral.outage_choice(answer, options_of(self.task).on_store_error) == "run":
                 return True
             case StoreUnavailable() | Wait():
                 # The user chose to fail in an outage, or an eager or direct call has waited as long as it may.
                 raise as_error(key, answer)
-        dropped = canvas.announce_drop(task, None if self.is_direct else str(task.request.id), key, answer)
-        if options.returns_none:
+            case _:
+                return self._drop(key, answer)
+
+    def _drop(self, key: str, refusal: Refusal) -> bool:
+        task = self.task
+        dropped = canvas.announce_drop(task, None if self.is_direct else str(task.request.id), key, refusal)
+        if options_of(task).returns_none:
             return False
         if self._is_message():
             canvas.end_as_revoked(task, task.request, dropped)
         # For an eager call, `LockedTask.apply` turns the Ignore into a REVOKED result.
-        raise as_error(key, answer) if self.is_direct else Ignore(dropped)
+        raise as_error(key, refusal) if self.is_direct else Ignore(dropped)
 
     def _restore_earlier_result(self) -> None:
         if self.earlier_result:

@@ -31,9 +31,9 @@ class Notes(TypedDict, total=False):
     """How many times in a row the call has found the store unavailable."""
 
 
-def attempt_of(task: CeleryTask, options: Options) -> Attempt:
+def attempt_of(task: CeleryTask, options: Options, notes: Notes) -> Attempt:
     """Describe the task's current request."""
-    request, notes = task.request, read_notes(task.request)
+    request = task.request
     return Attempt(
         options.limits,
         options.on_conflict,
@@ -70,10 +70,12 @@ def read_notes(request: Context) -> Notes:
     return notes
 
 
-def remove_notes(request: Context) -> None:
-    """A retry inherits the request's headers, but must start without notes."""
+def take_notes(request: Context) -> Notes:
+    """Read the notes and remove them. A retry inherits the request's headers, but must start without notes."""
+    notes = read_notes(request)
     if request.headers and NOTES in request.headers:
         request.headers = {name: value for name, value in request.headers.items() if name != NOTES}
+    return notes
 
 
 def slot_of(request: Context) -> int | None:

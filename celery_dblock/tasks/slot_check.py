@@ -40,7 +40,7 @@ def check(task: CeleryTask, on_store_error: str | None = None) -> None:
 
 
 def _ask_ledger(task: CeleryTask, entry: str, token: str, on_store_error: str | None) -> bool | None:
-    store, slot = store_for(task.app), headers.slot_of(task.request) or 0
+    store, slot, notes = store_for(task.app), headers.slot_of(task.request) or 0, headers.read_notes(task.request)
     while True:
         try:
             return store.update(ledger.key_of(entry), as_rule(ledger.Ledger, ledger.accept_message, slot, token))[0]
@@ -50,7 +50,7 @@ def _ask_ledger(task: CeleryTask, entry: str, token: str, on_store_error: str | 
                 raise
             if choice == "run":
                 return True
-            deferral.defer(task, entry, error, headers.read_notes(task.request))
+            deferral.defer(task, entry, error, notes)
 
 
 def _warn(entry: str, cause: str) -> None:

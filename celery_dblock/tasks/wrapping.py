@@ -24,11 +24,11 @@ def wrap(cls: type[CeleryTask]) -> None:
     if not _is_wrapper(vars(cls).get("__call__")):
         _wrap_call(cls)
     signals.task_retry.connect(_on_retry)
+    signals.task_postrun.connect(_on_postrun)
     if cls.track_started:
         signals.task_prerun.connect(_on_prerun)
     if _is_overridden(cls, "before_start") and not _is_wrapper(vars(cls).get("before_start")):
         _wrap_before_start(cls)
-        signals.task_postrun.connect(_on_postrun)
 
 
 def locking_class(task: object) -> type | None:
@@ -93,8 +93,8 @@ def _on_retry(request: Context, **_: object) -> None:
 
 
 def _on_postrun(task: CeleryTask, **_: object) -> None:
-    """If the user's ``before_start`` raised, Celery never called the task, and the lock is still held."""
-    if (execution := _executions.get(task.request)) and not execution.was_called:
+    """Release a lock that `execute` could not: ``before_start`` raised, or a soft time limit struck just outside it."""
+    if (execution := _executions.get(task.request)) and not execution.awaits_retry_state:
         execution.release(Outcome.UNFINISHED)
 
 

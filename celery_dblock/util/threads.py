@@ -104,12 +104,13 @@ class Timer:
         """Run the job once at `due`. If it is already scheduled, this moves it."""
         self._jobs[job] = due
         if due < self._wake_at:
+            # A soft time limit may raise between any two steps. In this order, the timer still serves later jobs.
             with self._mutex:
-                self._wake_at = min(self._wake_at, due)
                 if not self._started:
-                    self._started = True
                     native("_thread", "start_new_thread")(self._watch_the_clock, ())
-            self._rescheduled.set()
+                    self._started = True
+                self._rescheduled.set()
+                self._wake_at = min(self._wake_at, due)
 
     def cancel(self, job: Job) -> None:
         self._jobs.pop(job, None)
@@ -119,7 +120,8 @@ class Timer:
 
     def _watch_the_clock(self) -> None:
         while True:
-            pause = min(self._wake_at - time.monotonic(), 3600 if self._ready.empty() else _STUCK_AFTER)
+            with self._mutex:
+                pause = min(self._wake_at - time.monotonic(), 3600 if self._ready.empty() else _STUCK_AFTER)
             if not self._rescheduled.wait(pause):
                 self._queue_due_jobs()
 

@@ -190,3 +190,10 @@ def test_a_running_holder_outlasts_the_moved_clock(define, dblock):
         dblock.advance("1d")
         with pytest.raises(LockBusy), lock("name", app=define.app, wait="5m"):
             pass
+
+
+def test_a_task_that_is_not_registered_can_be_held(app, dblock):
+    kind = type("Unregistered", (SingletonTask,), {"name": "unregistered", "run": lambda self: None})
+    kind.bind(app)
+    with dblock.hold(task := kind()), pytest.raises(LockBusy):
+        task()
