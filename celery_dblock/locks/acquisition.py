@@ -3,7 +3,6 @@
 import os
 import socket
 import time
-from dataclasses import replace
 
 from celery_dblock.errors import DblockError, LockBusy, StoreUnavailable
 from celery_dblock.locks.records import PREFIX, change_later, change_lock
@@ -67,7 +66,7 @@ def acquire_for_message(store: Store, key: str, attempt: Attempt, sender: object
 
     The attempt's `patience` tells the policy how much of that short wait is left.
     """
-    answer = acquire(store, key, attempt := replace(attempt, patience=SHORT_WAIT), sender)
+    answer = acquire(store, key, attempt := attempt._replace(patience=SHORT_WAIT), sender)
     give_up = time.monotonic_ns() // 1000 + SHORT_WAIT
     while isinstance(answer, Refusal):
         attempt = attempt.after(answer)
@@ -76,7 +75,7 @@ def acquire_for_message(store: Store, key: str, attempt: Attempt, sender: object
         # When a holder will release is only a guess, so look again halfway.
         is_a_guess = answer.reason == "held" and answer.delay > _SHORTEST_POLL
         store.backend.sleep((answer.delay // 2 if is_a_guess else answer.delay) / SECOND)
-        attempt = replace(attempt, patience=max(give_up - time.monotonic_ns() // 1000, 0))
+        attempt = attempt._replace(patience=max(give_up - time.monotonic_ns() // 1000, 0))
         answer = acquire(store, key, attempt, sender)
     return attempt, answer
 

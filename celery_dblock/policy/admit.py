@@ -14,6 +14,9 @@ def decide(record: LockRecord, now: int, attempt: Attempt, owner: Owner) -> Deci
 
     Every limit is checked before any is charged, so a call that one of them refuses uses up none of the others.
     """
+    # Most keys are free and have no record. Every check below would pass, so skip them.
+    if record.is_empty and not attempt.limits.debounce:
+        return _admit(record, now, attempt, owner)
     if holder := record.holder(owner.id):
         # This very request was admitted before, and only the store's reply was lost.
         return Run(holder, recorded=True)
@@ -21,12 +24,15 @@ def decide(record: LockRecord, now: int, attempt: Attempt, owner: Owner) -> Deci
         return refusal
     if waits := [wait for limit in (concurrency, interval, rate) if (wait := limit.check(record, now, attempt))]:
         return _drop_or_wait(record, now, attempt, max(waits, key=lambda wait: wait.delay))
-
     debounce.note_start(record, attempt)
     marks.remove(record, now, attempt.call_id)
     turns.note_start(record, now, attempt)
     duplicates.note_start(record, attempt)
     concurrency.make_room(record, now, attempt)
+    return _admit(record, now, attempt, owner)
+
+
+def _admit(record: LockRecord, now: int, attempt: Attempt, owner: Owner) -> Run:
     if attempt.counts_as_start:
         interval.count_start(record, now, attempt)
         rate.count_start(record, now, attempt.limits.rate)

@@ -1,7 +1,7 @@
 """What the rules are told about a call, and what they decide."""
 
 import enum
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from celery_dblock.policy.record import Holder
@@ -111,8 +111,7 @@ class Discard(Refusal):
 Decision = Run | Drop | Wait | Discard
 
 
-@dataclass(frozen=True, slots=True)
-class Attempt:
+class Attempt(NamedTuple):
     """A call that asks to start."""
 
     limits: Limits
@@ -150,7 +149,7 @@ class Attempt:
         """Return this call's next attempt, which knows what the refusal has told it."""
         arrival = Arrival.DUPLICATE if refusal.reason == "copy" and not self.is_repeat else self.arrival
         turn = refusal.turn if isinstance(refusal, Wait) else None
-        return replace(self, arrival=arrival, joined_burst=True, turn=turn)
+        return self._replace(arrival=arrival, joined_burst=True, turn=turn)
 
 
 class Outcome(enum.Enum):

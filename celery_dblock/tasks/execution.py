@@ -7,7 +7,7 @@ Four more files tell the rest. `policy.admit` decides, and `locks.acquisition` t
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from celery.exceptions import Ignore, Reject, Retry
 
@@ -106,18 +106,23 @@ class Execution:
         if self.keeper:
             self.keeper.release(Outcome.RETRY)
 
+    def release_if_interrupted(self) -> None:
+        """A soft time limit can strike just before `execute` releases. The lease would then be renewed for ever."""
+        if not self.awaits_retry_state:
+            self.release(Outcome.UNFINISHED)
+
     def _is_message(self) -> bool:
         return not (self.is_direct or self.task.request.is_eager)
 
     def _acquire(self, key: str) -> Answer:
         """Ask for the lock. A message that must wait is deferred, and any other call waits in this process."""
-        task, options = self.task, options_of(self.task)
+        task, request, options = self.task, self.task.request, options_of(self.task)
         if self.is_direct:
             attempt = Attempt(options.limits, options.on_conflict, random_id())
         else:
             slot_check.check(task, options.on_store_error)
-            attempt = headers.attempt_of(task, options, notes := headers.take_notes(task.request))
-            if self._is_message():
+            attempt = headers.attempt_of(task, request, options, notes := headers.take_notes(request))
+            if not request.is_eager:
                 return self._acquire_or_defer(key, attempt, notes)
         through_outages = options.on_store_error == "defer"
         return acquire_in_place(store_for(task.app), key, attempt, task, options.limits.max_delay, through_outages)
@@ -130,7 +135,7 @@ class Execution:
         while True:
             attempt, answer = acquire_for_message(store, key, attempt, task)
             if isinstance(answer, Discard):
-                attempt = replace(attempt, arrival=self._discard_unless_needed(key, answer))
+                attempt = attempt._replace(arrival=self._discard_unless_needed(key, answer))
                 if attempt.arrival is Arrival.RESULT_LOST:
                     continue
                 answer = Wait("copy", attempt.task_id, delay=SECOND)

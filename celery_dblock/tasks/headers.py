@@ -31,9 +31,8 @@ class Notes(TypedDict, total=False):
     """How many times in a row the call has found the store unavailable."""
 
 
-def attempt_of(task: CeleryTask, options: Options, notes: Notes) -> Attempt:
-    """Describe the task's current request."""
-    request = task.request
+def attempt_of(task: CeleryTask, request: Context, options: Options, notes: Notes) -> Attempt:
+    """Describe a request for the policy."""
     return Attempt(
         options.limits,
         options.on_conflict,
@@ -42,15 +41,14 @@ def attempt_of(task: CeleryTask, options: Options, notes: Notes) -> Attempt:
         retries=request.retries or 0,
         replacements=request.replaced_task_nesting or 0,
         slot=slot_of(request),
-        arrival=_arrival(task, notes),
+        arrival=_arrival(task, request, notes),
         joined_burst=notes.get("noted", False),
         waits_in_broker=not request.is_eager,
         turn=Turn(*turn) if (turn := notes.get("turn")) else None,
     )
 
 
-def _arrival(task: CeleryTask, notes: Notes) -> Arrival:
-    request = task.request
+def _arrival(task: CeleryTask, request: Context, notes: Notes) -> Arrival:
     if request.retries:
         return Arrival.RETRY
     # Without acks_late, a message is acknowledged before it starts. So one that the broker hands back never has.

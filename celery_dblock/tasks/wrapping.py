@@ -9,7 +9,6 @@ from celery import Task, signals
 from celery.app.task import Context
 from celery.exceptions import Ignore
 
-from celery_dblock.policy.model import Outcome
 from celery_dblock.tasks import Args, CeleryTask, Kwargs, headers, results
 from celery_dblock.tasks.execution import Execution, execute
 
@@ -24,11 +23,11 @@ def wrap(cls: type[CeleryTask]) -> None:
     if not _is_wrapper(vars(cls).get("__call__")):
         _wrap_call(cls)
     signals.task_retry.connect(_on_retry)
-    signals.task_postrun.connect(_on_postrun)
     if cls.track_started:
         signals.task_prerun.connect(_on_prerun)
     if _is_overridden(cls, "before_start") and not _is_wrapper(vars(cls).get("before_start")):
         _wrap_before_start(cls)
+        signals.task_postrun.connect(_on_postrun)
 
 
 def locking_class(task: object) -> type | None:
@@ -46,18 +45,20 @@ def _wrap_call(cls: type[CeleryTask]) -> None:
         if locking_class(task) is not cls:
             return inner(task, *args, **kwargs)
         # A task that calls itself keeps its request, but that second call is a direct one.
-        if task.request.called_directly or (execution := _execution_of(task)).was_called:
+        request = task.request
+        if request.called_directly or (execution := _execution_of(task, request)).was_called:
             execution = Execution(task, is_direct=True)
         execution.was_called = True
         # Celery's tracer also goes straight to `run`, for a task that has no __call__ of its own.
         body = partial(inner, task) if is_overridden or execution.is_direct else task.run
         try:
             return execute(execution, body, args, kwargs)
-        except Ignore as stop:
-            if execution.may_run:
+        except BaseException as error:
+            if execution.may_run or not isinstance(error, Ignore):
+                execution.release_if_interrupted()
                 raise
             # Celery formats each frame of the traceback twice, and shows none. That is most of a refusal's cost.
-            raise stop.with_traceback(None) from None
+            raise error.with_traceback(None) from None
 
     _install(cls, "__call__", __call__)
     cls._dblock_locking_class = cls  # type: ignore[attr-defined]
@@ -70,21 +71,21 @@ def _wrap_before_start(cls: type[CeleryTask]) -> None:
     def before_start(task: CeleryTask, task_id: str, args: Args, kwargs: Kwargs) -> None:
         if locking_class(task) is not cls:
             inner(task, task_id, args, kwargs)
-        elif (execution := _execution_of(task)).admit(args, kwargs):
+        elif (execution := _execution_of(task, task.request)).admit(args, kwargs):
             execution.run(inner, (task, task_id, args, kwargs), {})
 
     _install(cls, "before_start", before_start)
 
 
-def _execution_of(task: CeleryTask) -> Execution:
-    return _executions.setdefault(task.request, Execution(task))
+def _execution_of(task: CeleryTask, request: Context) -> Execution:
+    return _executions.setdefault(request, Execution(task))
 
 
 def _on_prerun(task: CeleryTask, **_: object) -> None:
     """Celery is about to write STARTED. If this message is a duplicate, save its original's result from that."""
     may_be_duplicate = headers.was_deferred(task.request) or headers.was_redelivered(task.request)
     if may_be_duplicate and task.track_started and locking_class(task):
-        _execution_of(task).earlier_result = results.final_result(task, str(task.request.id))
+        _execution_of(task, task.request).earlier_result = results.final_result(task, str(task.request.id))
 
 
 def _on_retry(request: Context, **_: object) -> None:
@@ -93,9 +94,9 @@ def _on_retry(request: Context, **_: object) -> None:
 
 
 def _on_postrun(task: CeleryTask, **_: object) -> None:
-    """Release a lock that `execute` could not: ``before_start`` raised, or a soft time limit struck just outside it."""
-    if (execution := _executions.get(task.request)) and not execution.awaits_retry_state:
-        execution.release(Outcome.UNFINISHED)
+    """If the user's ``before_start`` raised, Celery never called the task, and the lock is still held."""
+    if execution := _executions.get(task.request):
+        execution.release_if_interrupted()
 
 
 def _unwrapped(cls: type[CeleryTask], name: str) -> Method:

@@ -2,7 +2,6 @@
 
 import heapq
 import random
-from dataclasses import replace
 
 import pytest
 
@@ -24,7 +23,7 @@ def drain(key, calls, run_time):
             continue
         if give_up is None:
             deliveries, give_up = deliveries + 1, key.now + turns.SHORT_WAIT
-        item = replace(item, patience=max(give_up - key.now, 0))
+        item = item._replace(patience=max(give_up - key.now, 0))
         if isinstance(decision := key.admit(item), Run):
             heapq.heappush(agenda, (key.now + run_time(), number, decision, None))
         else:

@@ -27,8 +27,8 @@ class ServerClient:
         """Send a command that has one key, and return the reply."""
         if (time_left := deadline - time.monotonic()) > 0:
             self._connection.send_command(*words)
-            # A connection's own timeout is fixed, so it only serves for a reply that stops halfway.
-            if self._connection.can_read(timeout=time_left):
+            # The connection's own timeout is fixed. It usually matches the deadline, which saves two system calls.
+            if time_left > 0.98 * self._connection.socket_timeout or self._connection.can_read(timeout=time_left):
                 return self._connection.read_response()
         raise TimeoutError("no answer in time")
 
@@ -86,7 +86,7 @@ class ClientFactory:
         # redis-py must not retry, or it could apply a write twice. `Store` retries, and knows how to tell.
         self._timeouts = {"socket_timeout": timeout, "socket_connect_timeout": timeout, "retry": Retry(NoBackoff(), 0)}
         self._arguments = self._target.arguments | self._timeouts | {"protocol": 2, "decode_responses": False}
-        # Like any other try, a reply that stops halfway must leave time for a new connection.
+        # `Store` gives one try half of its timeout, so that a silent connection leaves time for a new one.
         self._arguments["socket_timeout"] = timeout / 2
         if self._target.kind != "cluster":
             try:
