@@ -144,7 +144,7 @@ class Execution:
                 return answer
             if not isinstance(answer, Wait | StoreUnavailable):
                 return answer
-            notes |= headers.notes_of(attempt)
+            notes = headers.notes_of(attempt, notes.get("outages", 0))
             deferral.defer(task, key, answer, notes)
 
     def _discard_unless_needed(self, key: str, discard: Discard) -> Arrival:

@@ -59,8 +59,8 @@ def _arrival(task: CeleryTask, request: Context, notes: Notes) -> Arrival:
     return Arrival.DEFERRED_REPEAT if notes.get("resumed") else Arrival.FIRST
 
 
-def notes_of(attempt: Attempt) -> Notes:
-    return Notes(resumed=attempt.is_repeat, noted=attempt.joined_burst, turn=attempt.turn)
+def notes_of(attempt: Attempt, outages: int) -> Notes:
+    return Notes(resumed=attempt.is_repeat, noted=attempt.joined_burst, turn=attempt.turn, outages=outages)
 
 
 def read_notes(request: Context) -> Notes:
