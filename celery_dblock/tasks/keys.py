@@ -34,7 +34,11 @@ class KeyMaker:
         self._signature = inspect.signature(task.run)
         self._models = _pydantic_models(task.run)
         self._text_keys = task.serializer == "json"
-        self._parameters = tuple(self._signature.parameters)
+        parameters = self._signature.parameters
+        self._parameters = tuple(parameters)
+        is_simple = all(each.kind is each.POSITIONAL_OR_KEYWORD for each in parameters.values())
+        self._defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
+        self._positional_counts = range(len(parameters) - len(self._defaults), len(parameters) + 1 if is_simple else 0)
         self._function: Callable[..., object] | None = lock_key if callable(lock_key) else None
         self._names = None if self._function or lock_key == "*" else self._checked_names(lock_key)
         self.merges_distinct_calls = lock_key != "*" and not set(self._parameters) <= set(self._names or ())
@@ -49,7 +53,9 @@ class KeyMaker:
             values = [arguments[name] for name in self._names]
         else:
             # Use a digest, since arguments can be secret.
-            return shorten(f"{self.lock_name}:#{digest(_spell(self._checked_plain(arguments)))}")
+            is_plain = _SCALARS.issuperset(map(type, arguments.values()))
+            spelled = _spell(arguments if is_plain else self._checked_plain(arguments))
+            return shorten(f"{self.lock_name}:#{digest(spelled)}")
         plain = self._checked_plain(values)
         words = (value if isinstance(value, str) and _BARE.fullmatch(value) else _spell(value) for value in plain)
         return shorten(f"{self.lock_name}:{','.join(words)}")
@@ -66,9 +72,13 @@ class KeyMaker:
         return tuple(names)
 
     def _bind(self, args: Args, kwargs: Kwargs) -> dict[str, Any]:
-        bound = self._signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        arguments = bound.arguments
+        # Signature.bind is slow, and most calls give only positional arguments.
+        if not kwargs and len(args) in self._positional_counts:
+            arguments = self._defaults | dict(zip(self._parameters, args, strict=False))
+        else:
+            bound = self._signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            arguments = bound.arguments
         for name, model in self._models.items():
             # The sender has a pydantic model where the worker has a dict. If that is invalid, the task will say so.
             if isinstance(arguments.get(name), dict):
