@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
     from celery_dblock.tasks import Args, CeleryTask, Kwargs
 
-_unpatched_child: list[tuple[Celery, str]] = []
-"""In a child that is not patched yet, its app and host name. A task may have changed the current app since."""
+_unpatched_child: list[Celery] = []
+"""In a child that is not patched yet, its app. A task may have changed the current app since."""
 
 
 def install() -> None:
@@ -74,13 +74,13 @@ def _on_worker_init(sender: WorkController, **_: object) -> None:
         signals.task_received.connect(_patch_for_a_slot)
 
 
-def _on_child_init(sender: str, **_: object) -> None:
-    """A child that is spawned, and not forked, inherits no patches."""
+def _on_child_init(sender: str | None, **_: object) -> None:
+    """A child that is spawned, and not forked, inherits no patches. Newer Celerys send the worker's name."""
     from celery_dblock.worker import bootstep
 
-    _unpatched_child.append((app := app_or_default(), sender))
+    _unpatched_child.append(app := app_or_default())
     if bootstep.uses_dblock(app):
-        _patch_child()
+        _patch_child(sender)
 
 
 def _extend_requests(app: Celery) -> None:
@@ -117,12 +117,12 @@ def _check_slots_of_plain_tasks(app: Celery) -> list[CeleryTask]:
     return unpatched
 
 
-def _patch_child() -> None:
+def _patch_child(hostname: str | None) -> None:
     """Patch: a task's ``__trace__``. The tracer looked up ``before_start`` when it was built, so build it again."""
     from celery.app.trace import build_tracer
 
     while _unpatched_child:
-        app, hostname = _unpatched_child.pop()
+        app = _unpatched_child.pop()
         for task in _check_slots_of_plain_tasks(app):
             task.__trace__ = build_tracer(task.name, task, app.loader, hostname, app=app)
 
@@ -144,16 +144,19 @@ def _patch_for_a_slot(sender: Consumer, request: Request, **_: object) -> None:
         sender.update_strategies()
         request.__class__ = extended(type(request))  # type: ignore[arg-type]
     if TOKEN in headers and isinstance(sender.pool, prefork.TaskPool):
-        headers[TOKEN] = _PatchingToken(headers[TOKEN])
+        headers[TOKEN] = token = _PatchingToken(headers[TOKEN])
+        token.hostname = request.hostname
 
 
 class _PatchingToken(str):
     """A slot's token. When a prefork child unpickles it, that patches the child, and gives it a plain string."""
 
+    hostname: str
+
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
-        return _unpickle_token, (str(self),)
+        return _unpickle_token, (str(self), self.hostname)
 
 
-def _unpickle_token(token: str) -> str:
-    _patch_child()
+def _unpickle_token(token: str, hostname: str) -> str:
+    _patch_child(hostname)
     return token

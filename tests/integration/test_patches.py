@@ -27,9 +27,10 @@ NEIGHBOUR = """
 def make_another_app():
     Celery("another", set_as_current=True)
 
-@app.task(name="type_of_token", bind=True, shared=False)
-def type_of_token(self):
-    return type(self.request.headers["dblock_token"]).__name__
+@app.task(name="look_around", bind=True, shared=False, track_started=True)
+def look_around(self):
+    started_on = self.AsyncResult(self.request.id).info["hostname"]
+    return [type(self.request.headers["dblock_token"]).__name__, started_on, self.request.hostname]
 """
 
 
@@ -72,4 +73,5 @@ def test_a_worker_with_none_of_our_settings_still_runs_a_slot_once(pool, project
                 send(p.job, token).get(timeout=60)
         listen_until(lambda: revoked() == {"first", "second"})
     assert p.notes("start") == []
-    assert send(p.type_of_token, "winner").get(timeout=60) == "str"
+    type_of_token, started_on, worker_name = send(p.look_around, "winner").get(timeout=60)
+    assert (type_of_token, started_on) == ("str", worker_name)

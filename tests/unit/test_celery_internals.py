@@ -58,8 +58,8 @@ def test_a_worker_runs_a_task_through_its_stored_tracer(app):
 
 
 def test_a_child_builds_its_tracers_before_it_sends_worker_process_init():
-    before, found, _ = inspect.getsource(prefork.process_initializer).partition("worker_process_init.send(sender=host")
-    problem = "a child no longer builds its tracers and then sends worker_process_init with its host name"
+    before, found, _ = inspect.getsource(prefork.process_initializer).partition("worker_process_init.send(")
+    problem = "a child no longer builds its tracers and then sends worker_process_init"
     assert found and "__trace__ = build_tracer(" in before, changed(problem, "_on_child_init")
 
 
