@@ -88,9 +88,13 @@ def test_each_slot_runs_once_whatever_replicas_and_workers_do(events):
             record.now += number * 2 * SECOND
     record.now += ledger.CLAIM_TIME
     for _ in range(100):
+        before = record.body
         for plan in (visit(), *replicas.values()):
             while plan:
                 step(plan)
+        # The clock stands still, so a round that changes nothing would only be repeated.
+        if record.body == before:
+            break
     for claim in queue:
         arrive(claim)
     assert sorted(runs) == list(range(MIDNIGHT + 10 * SECOND, record.now + 1, 10 * SECOND))

@@ -51,9 +51,9 @@ def minute_by_minute(text, zone, start, minutes):
         )
 
     fired, minute = [], timedelta(minutes=1)
-    now = start - 180 * minute
+    now, end = start - 180 * minute, start + minutes * minute
     latest = now + now.astimezone(zone).utcoffset()
-    while now < start + minutes * minute:
+    while now < end:
         now += minute
         wall, is_due = now + now.astimezone(zone).utcoffset(), False
         # A fixed time is due if it is among the wall-clock minutes that the daemon has not seen yet.
