@@ -49,9 +49,9 @@ class Leaks:
             for owner in _modules_and_classes():
                 self._attributes.setdefault(owner, {})
         for owner, before in self._attributes.items():
-            if (now := dict(vars(owner))) == before:
+            if vars(owner) == before:
                 continue
-            self._attributes[owner] = now
+            self._attributes[owner] = now = dict(vars(owner))
             is_ours = getattr(owner, "__module__", owner.__name__).startswith("celery_dblock")
             for name, value in now.items():
                 is_replaced = name in before and value is not before[name] and not name.startswith("__")

@@ -54,12 +54,12 @@ class Record:
         raise AssertionError("it never ends")
 
 
+# Hypothesis takes about as long to draw a ready-made pair as to draw either half of one.
+EVENTS = list(itertools.product(["visit", "step", "step", "die", "arrive", "wait"], range(6)))
+
+
 @settings(max_examples=300)
-@given(
-    st.lists(
-        st.tuples(st.sampled_from(["visit", "step", "step", "die", "arrive", "wait"]), st.integers(0, 5)), min_size=30
-    )
-)
+@given(st.lists(st.sampled_from(EVENTS), min_size=30))
 def test_each_slot_runs_once_whatever_replicas_and_workers_do(events):
     every = entry(dblock_catchup="all")
     record, replicas, queue, runs = Record(every), {number: [] for number in range(3)}, [], []

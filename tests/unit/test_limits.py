@@ -19,10 +19,10 @@ limits = st.builds(
     rate=st.none() | st.builds(Rate, st.integers(1, 8), st.integers(SECOND, 5 * SECOND)),
     ttl=st.integers(SECOND, 4 * SECOND),
 )
+KINDS = ["drop", "defer", "coalesce", "retry", "release", "renew", "renew", "unlock"]
 events = st.lists(
     st.tuples(
-        st.sampled_from(["drop", "defer", "coalesce", "retry", "release", "renew", "renew", "unlock"]),
-        st.integers(0, 9),
+        st.sampled_from(list(itertools.product(KINDS, range(10)))),
         st.sampled_from([0, 0, 1, 10 * MILLISECOND, 300 * MILLISECOND, SECOND]) | st.integers(0, 5 * SECOND),
     ),
     min_size=20,
@@ -35,7 +35,7 @@ events = st.lists(
 def test_no_order_of_events_breaks_a_limit(limits, events):
     key = Key(limits)
     running, starts, first_starts = {}, [], []
-    for event, which, pause in events:
+    for (event, which), pause in events:
         key.now += pause
         run = list(running)[which % len(running)] if running else None
         if event == "release" and run:
