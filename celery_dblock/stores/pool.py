@@ -1,7 +1,6 @@
 """Keeps connections open between operations."""
 
 import contextlib
-import os
 import queue
 import time
 import weakref
@@ -9,7 +8,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from celery_dblock.stores.base import Backend, Connection
-from celery_dblock.util.threads import Timer, native
+from celery_dblock.util.threads import Timer, native, register_at_fork
 
 T = TypeVar("T")
 
@@ -93,4 +92,4 @@ def _after_fork() -> None:
         pool.forget_parent()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+register_at_fork(after_in_child=_after_fork)

@@ -22,6 +22,9 @@ _STUCK_AFTER = 0.05
 
 _LONGEST_FORK_DELAY = 0.5
 
+register_at_fork: Callable[..., None] = getattr(os, "register_at_fork", lambda **_: None)
+"""Windows has no fork, and so no hooks for one."""
+
 
 def native(module: str, name: str) -> Any:
     """Return the standard library's own object, even where gevent has put a cooperative one in its place."""
@@ -78,7 +81,7 @@ class Timer:
     def __init__(self, most_runners: int) -> None:
         self._most_runners = most_runners
         self._reset()
-        os.register_at_fork(before=self._pause_for_fork, after_in_parent=self._resume, after_in_child=self._reset)
+        register_at_fork(before=self._pause_for_fork, after_in_parent=self._resume, after_in_child=self._reset)
 
     def _reset(self) -> None:
         self._jobs: dict[Job, float] = {}
@@ -159,7 +162,7 @@ class Timer:
             del job
 
 
-os.register_at_fork(after_in_child=Timer.runner_ids.clear)
+register_at_fork(after_in_child=Timer.runner_ids.clear)
 
 heartbeat = Timer(most_runners=16)
 """Renews leases. It has no other jobs, so that nothing delays a renewal."""

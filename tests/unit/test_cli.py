@@ -79,7 +79,7 @@ def test_a_fault_in_the_users_own_code_is_one_line(make_app):
 
 
 def test_check_names_a_missing_driver(make_app):
-    assert "is not installed" in failure(make_app(f"postgresql+pg8000://127.0.0.1:{free_port()}/app"), "check")
+    assert "is not installed" in failure(make_app(f"postgresql+psycopg2cffi://127.0.0.1:{free_port()}/app"), "check")
 
 
 def test_check_names_wrong_tasks_and_entries(make_app):

@@ -89,7 +89,7 @@ def test_unique_cannot_share_a_result_over_rpc(make_app):
         ({"dblock_backnd": "x"}, "did you mean dblock_backend"),
         ({"dblock_backend": "mongodb://localhost"}, "give a mysql, postgresql"),
         ({"dblock_backend": "sqlite://"}, "needs a file"),
-        ({"dblock_backend": "postgresql+pg8000://localhost/x"}, "pg8000 is not installed"),
+        ({"dblock_backend": "postgresql+psycopg2cffi://localhost/x"}, "psycopg2cffi is not installed"),
         ({"dblock_backend": "sentinel://localhost"}, "master_name"),
         ({"dblock_backend": "redis://localhost:1/zero"}, "must be numbers"),
         ({"dblock_backend": "redis://localhost:1;redis://localhost:2"}, "cannot share locks"),

@@ -16,7 +16,7 @@ from sqlalchemy.exc import DBAPIError, NoSuchModuleError, SQLAlchemyError
 from celery_dblock.errors import ConfigurationError
 from celery_dblock.stores.urls import redact
 from celery_dblock.util.sql_errors import is_contention
-from celery_dblock.util.threads import native, watchdog
+from celery_dblock.util.threads import native, register_at_fork, watchdog
 
 Answer = tuple[Sequence[Any], int]
 """A statement's rows, and the number of rows that it changed."""
@@ -133,8 +133,8 @@ class FileSession(Session):
             session.close()
 
 
-os.register_at_fork(before=FileSession.before_fork)
-os.register_at_fork(after_in_parent=FileSession.mutex.release, after_in_child=FileSession.mutex.release)
+register_at_fork(before=FileSession.before_fork)
+register_at_fork(after_in_parent=FileSession.mutex.release, after_in_child=FileSession.mutex.release)
 
 
 class SessionFactory:
