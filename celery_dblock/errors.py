@@ -41,7 +41,7 @@ class StoreUnavailable(DblockError):
 
 
 class Contended(StoreUnavailable):
-    """The store works, but other writers kept winning. That is not an outage, so no call runs without its lock."""
+    """The store works, but is crowded. That is not an outage, so no call runs without its lock."""
 
 
 class LeaseLost(DblockError):

@@ -11,6 +11,7 @@ from celery_dblock.locks.acquisition import acquire, as_error, random_id
 from celery_dblock.locks.lease import Lease
 from celery_dblock.locks.renewal import LeaseKeeper
 from celery_dblock.policy.model import Attempt, Limits, Outcome
+from celery_dblock.policy.record import KEEP_EXPIRED_LEASE
 from celery_dblock.settings import checked
 from celery_dblock.stores import connect
 from celery_dblock.stores.base import Reading, Record
@@ -38,11 +39,13 @@ class _StoppedClockBackend(MemoryBackend):
         return super().swap(key, version, new, earliest, max(latest, self.time))
 
     def sleep(self, seconds: float) -> None:
-        self.time += round(seconds * SECOND)
+        until = self.time + round(seconds * SECOND)
         # If that much real time had passed, the heartbeat would have renewed the leases of running calls.
-        for job in heartbeat.jobs():
-            if isinstance(keeper := getattr(job, "__self__", None), LeaseKeeper):
-                keeper.renew()
+        owners = (getattr(job, "__self__", None) for job in heartbeat.jobs())
+        keepers = [owner for owner in owners if isinstance(owner, LeaseKeeper)]
+        while self.time < until:
+            self.time = min(until, self.time + KEEP_EXPIRED_LEASE) if keepers else until
+            keepers = [keeper for keeper in keepers if keeper.renew()]
 
 
 class LockTester:

@@ -6,14 +6,12 @@ from datetime import datetime
 
 from celery import Celery
 
-from celery_dblock.locks.records import PREFIX, change_lock, read_lock
+from celery_dblock.locks.records import PREFIX, Snapshot, change_lock, read_lock
 from celery_dblock.locks.status import LockStatus, status_of
 from celery_dblock.policy import inspection
-from celery_dblock.policy.record import LockRecord
 from celery_dblock.stores import pruning
 from celery_dblock.stores.connect import store_for
 from celery_dblock.util.text import shorten
-from celery_dblock.util.units import to_datetime
 
 
 @dataclass(frozen=True)
@@ -36,16 +34,16 @@ class Locks:
 
     def list(self, prefix: str = "") -> Iterator[LockStatus]:
         """Yield the locks in force whose keys start with `prefix`, reading a page at a time."""
-        for key, data, now in self._store.scan(PREFIX + prefix):
-            record = LockRecord(data, now)
+        for key, data, clock in self._store.scan(PREFIX + prefix):
+            record, now, _ = snapshot = Snapshot.of(data, clock)
             if record.live_holders(now) or any(inspection.refusals(record, now)):
-                yield status_of(key.removeprefix(PREFIX), record, now)
+                yield status_of(key.removeprefix(PREFIX), snapshot)
 
     def explain(self, key: str) -> Explanation:
-        record, now = read_lock(self._store, key := shorten(key))
-        refusals = [(r.reason, r.holder, to_datetime(now + r.retry_after)) for r in inspection.refusals(record, now)]
-        last_turn = to_datetime(record.line.next_turn) if record.line and record.line.next_turn > now else None
-        return Explanation(status_of(key, record, now), refusals, last_turn, not record.is_empty)
+        record, now, _ = snapshot = read_lock(self._store, key := shorten(key))
+        refusals = [(r.reason, r.holder, snapshot.date(now + r.retry_after)) for r in inspection.refusals(record, now)]
+        last_turn = snapshot.date(record.line.next_turn) if record.line and record.line.next_turn > now else None
+        return Explanation(status_of(key, snapshot), refusals, last_turn, not record.is_empty)
 
     def release(self, key: str, reset: bool = False) -> bool:
         """Free a key's holders and marks, and with `reset` its interval and rate. Returns whether it had any."""

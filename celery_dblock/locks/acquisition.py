@@ -5,12 +5,13 @@ import socket
 import time
 
 from celery_dblock.errors import DblockError, LockBusy, StoreUnavailable
-from celery_dblock.locks.records import PREFIX, change_later, change_lock
+from celery_dblock.locks.records import change_later, change_lock, update_lock
 from celery_dblock.locks.renewal import LeaseKeeper
 from celery_dblock.policy import admit, concurrency, marks
 from celery_dblock.policy.model import Attempt, Decision, Outcome, Owner, Refusal, Run, Wait
 from celery_dblock.policy.record import LockRecord
 from celery_dblock.policy.turns import SHORT_WAIT
+from celery_dblock.stores.retrying import time_allowed
 from celery_dblock.stores.rules import as_rule
 from celery_dblock.stores.store import Store
 from celery_dblock.telemetry.logs import explain
@@ -44,7 +45,7 @@ def acquire(store: Store, key: str, attempt: Attempt, sender: object) -> Answer:
     while True:
         owner, asked, may_be_written = Owner(random_id(), HOST, os.getpid()), time.monotonic(), False
         try:
-            decision, stored = store.update(PREFIX + key, as_rule(LockRecord, decide))
+            decision, stored = update_lock(store, key, as_rule(LockRecord, decide))
         except BaseException as error:
             # Once `decide` has run, its write may have gone through, with only the reply lost.
             if may_be_written:
@@ -66,8 +67,9 @@ def acquire_for_message(store: Store, key: str, attempt: Attempt, sender: object
 
     The attempt's `patience` tells the policy how much of that short wait is left.
     """
-    answer = acquire(store, key, attempt := attempt._replace(patience=SHORT_WAIT), sender)
-    give_up = time.monotonic_ns() // 1000 + SHORT_WAIT
+    patience = min(SHORT_WAIT, round(time_allowed(1) * SECOND / 2))
+    answer = acquire(store, key, attempt := attempt._replace(patience=patience), sender)
+    give_up = time.monotonic_ns() // 1000 + patience
     while isinstance(answer, Refusal):
         attempt = attempt.after(answer)
         if not (isinstance(answer, Wait) and 0 < attempt.patience >= answer.delay):

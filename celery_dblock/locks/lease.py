@@ -45,12 +45,14 @@ class Lease:
         return self._keeper is not None and not self._keeper.is_held()
 
     def check(self) -> None:
-        """Raise `LeaseLost` if the lease is lost. Call it before a step that must not happen twice.
+        """Raise `LeaseLost` if the lease is lost or released. Call it before a step that must not happen twice.
 
         Example::
 
             with lock("payout", app=app) as lease:
                 lease.check()
         """
+        if self._keeper is not None and self._keeper.is_released:
+            raise LeaseLost(f"The lease on {self._keeper.key} has been released: another run may hold the lock")
         if self._keeper is not None and self.lost:
             raise LeaseLost(f"The lease on {self._keeper.key} is lost: another run may hold the lock")

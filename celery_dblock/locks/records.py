@@ -1,33 +1,88 @@
-"""Reads and changes a lock's record in the store."""
+"""Reads and changes a lock's record in the store.
+
+A lock's time never goes back, because it is also the fencing token. If the store's clock steps back, the record notes
+by how much it is now ahead, and its time flows on from there. That *skew* lasts until the record is empty.
+"""
 
 import time
 from collections.abc import Callable
-from typing import Concatenate, ParamSpec, TypeVar
+from datetime import datetime
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from celery_dblock.errors import StoreUnavailable
-from celery_dblock.policy.record import LockRecord
-from celery_dblock.stores.rules import as_rule
-from celery_dblock.stores.store import Store
+from celery_dblock.policy.record import PARTS, LockRecord
+from celery_dblock.stores.base import Record
+from celery_dblock.stores.rules import Data, Rule, as_rule
+from celery_dblock.stores.store import CLOCK_STEP, Store
 from celery_dblock.util import jitter
 from celery_dblock.util.threads import NativeEvent, background_jobs
+from celery_dblock.util.units import to_datetime
 
 T = TypeVar("T")
 P = ParamSpec("P")
 Change = Callable[Concatenate[LockRecord, int, P], T]
 
 PREFIX = "lock:"
+_SKEW = "skew"
 _KEEP_TRYING = 300.0
 
 
-def read_lock(store: Store, key: str) -> tuple[LockRecord, int]:
-    """Return the lock's record and the store's time."""
-    data, now = store.read(PREFIX + key)
-    return LockRecord(data, now), now
+class Snapshot(NamedTuple):
+    """A lock's record and its time when it was read."""
+
+    record: LockRecord
+    now: int
+    skew: int
+
+    @classmethod
+    def of(cls, data: Data, clock: int) -> "Snapshot":
+        skew = data.pop(_SKEW, 0)
+        return cls(LockRecord(data, clock + skew), clock + skew, skew)
+
+    def date(self, moment: int) -> datetime:
+        """Convert one of the record's times to the store's clock, for people to read."""
+        return to_datetime(moment - self.skew)
+
+
+def read_lock(store: Store, key: str) -> Snapshot:
+    return Snapshot.of(*store.read(PREFIX + key))
+
+
+def update_lock(
+    store: Store, key: str, rule: Rule[T], known: Record | None = None, timeout: float | None = None
+) -> tuple[T, Record]:
+    """Do as `Store.update` does, with the lock's own time. That time becomes the version of the write."""
+
+    def revision(data: Data, stored: Record, clock: int) -> tuple[T, Data | None, int, int]:
+        skew = data.pop(_SKEW, 0)
+        if skew and stored.expires <= clock + skew:
+            data, skew = {}, 0
+        now = max(clock + skew, stored.version + 1)
+        result, changed, expires = rule(data, now)
+        if now > clock + skew + CLOCK_STEP:
+            # Write the skew down even for a refusal, or the lock's time would stand still until the clock caught up.
+            skew = now - clock
+            if changed is None and data:
+                changed, expires = data, stored.expires
+        if changed and not PARTS.issuperset(changed):
+            # Only the later release that wrote the unknown part knows how long that must last.
+            expires = max(expires, stored.expires)
+        return result, {**changed, _SKEW: skew} if changed and skew else changed, expires, now
+
+    return store.revise(PREFIX + key, revision, known, timeout)
 
 
 def change_lock(store: Store, key: str, change: Change[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Apply ``change(record, now, *args)`` to the lock atomically, and return its result."""
-    return store.update(PREFIX + key, as_rule(LockRecord, change, *args, **kwargs))[0]
+    return update_lock(store, key, as_rule(LockRecord, change, *args, **kwargs))[0]
+
+
+def change_soon(store: Store, key: str, change: Change[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+    """Change the lock now or, if the store does not answer, in the background."""
+    try:
+        change_lock(store, key, change, *args, **kwargs)
+    except StoreUnavailable:
+        change_later(store, key, change, *args, **kwargs)
 
 
 def change_later(store: Store, key: str, change: Change[P, object], *args: P.args, **kwargs: P.kwargs) -> NativeEvent:

@@ -1,12 +1,13 @@
 """The holder's side of a lock: it renews the lease, notices when that is lost, and releases it."""
 
+import os
 import time
 
 from celery.utils.dispatch import Signal
 
 from celery_dblock import signals
 from celery_dblock.errors import StoreUnavailable
-from celery_dblock.locks.records import PREFIX, change_later
+from celery_dblock.locks.records import change_later, read_lock, update_lock
 from celery_dblock.policy import concurrency
 from celery_dblock.policy.model import Outcome, Run
 from celery_dblock.policy.record import KEEP_EXPIRED_LEASE, LockRecord
@@ -23,9 +24,11 @@ class LeaseKeeper:
 
     It counts the lease from `asked`, the monotonic time before the store was asked. The store may have read its own
     clock and then waited a long time to write.
+
+    A process that the task forks inherits this object. It may ask about the lease, but never renews or releases it.
     """
 
-    _kept_alive = _released = _lost = False
+    _kept_alive = is_released = _lost = False
 
     def __init__(self, store: Store, key: str, run: Run, stored: Record, asked: float, ttl: int, sender: object):
         self.key, self.holder, self._recorded = key, run.holder, run.recorded
@@ -44,8 +47,10 @@ class LeaseKeeper:
 
     def is_held(self) -> bool:
         """Whether the lock is certainly still ours. If the lease has expired, this first tries to renew it."""
-        if self._lost or self._released or not self._has_expired():
+        if self._lost or self.is_released or not self._has_expired():
             return not self._lost
+        if self._is_inherited():
+            return self._is_on_record()
         self.renew()
         return not (self._lost or self._has_expired())
 
@@ -58,30 +63,40 @@ class LeaseKeeper:
             return False
         try:
             rule, timeout = as_rule(LockRecord, self._extend), max(self._renew_every, 0.5)
-            renewed, self._stored = self._store.update(PREFIX + self.key, rule, timeout=timeout)
+            renewed, self._stored = update_lock(self._store, self.key, rule, timeout=timeout)
         except StoreUnavailable:
             return False
         if renewed:
             self._renewed_at = max(self._renewed_at, asked)
-        elif not self._released:
+        elif not self.is_released:
             self._mark_lost()
         return renewed
 
     def release(self, outcome: Outcome) -> None:
         """Give the lock back, once. If the store does not answer, go on trying in the background."""
-        if self._released:
+        if self.is_released or self._is_inherited():
             return
-        self._released = True
+        self.is_released = True
         heartbeat.cancel(self._on_heartbeat)
         try:
             rule = as_rule(LockRecord, concurrency.release_if_held, self.holder, outcome)
-            if self._recorded and not self._store.update(PREFIX + self.key, rule, self._stored)[0]:
+            if self._recorded and not update_lock(self._store, self.key, rule, self._stored)[0]:
                 self._mark_lost()
         except BaseException as error:
             change_later(self._store, self.key, concurrency.release, self.holder.owner, outcome)
             if not isinstance(error, StoreUnavailable):
                 raise
         self._send(signals.lock_released, held=time.monotonic() - self._began)
+
+    def _is_inherited(self) -> bool:
+        return os.getpid() != self.holder.pid
+
+    def _is_on_record(self) -> bool:
+        try:
+            record, now, _ = read_lock(self._store, self.key)
+        except StoreUnavailable:
+            return False
+        return any(holder.owner == self.holder.owner for holder in record.live_holders(now))
 
     def _has_expired(self) -> bool:
         return self._recorded and (time.monotonic() - self._renewed_at) * SECOND > self._ttl - CLOCK_ERROR
@@ -91,13 +106,14 @@ class LeaseKeeper:
         try:
             renewed = self.renew()
         finally:
-            if not (self._released or self._lost):
+            if not (self.is_released or self._lost):
                 soon = time.monotonic() + jitter.around(min(self._renew_every / 4, 1))
                 heartbeat.schedule(self._on_heartbeat, self._renewed_at + self._renew_every if renewed else soon)
 
     def _extend(self, record: LockRecord, now: int) -> bool:
+        mine = self.holder._replace(expires=self._stored.version + self._ttl)
         # Checked on every try, or a renewal that loses a race with the release would put the lease back.
-        return not self._released and concurrency.renew(record, now, self.holder, self._ttl)
+        return not self.is_released and concurrency.renew(record, now, mine, self._ttl)
 
     def _mark_lost(self) -> None:
         if not self._lost:

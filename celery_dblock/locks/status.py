@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from datetime import datetime
 
+from celery_dblock.locks.records import Snapshot
 from celery_dblock.policy.inspection import time_limits
-from celery_dblock.policy.record import LockRecord
-from celery_dblock.util.units import to_datetime
 
 
 @dataclass(frozen=True)
@@ -52,10 +51,11 @@ class LockStatus:
     next_start: datetime | None
 
 
-def status_of(key: str, record: LockRecord, now: int) -> LockStatus:
+def status_of(key: str, snapshot: Snapshot) -> LockStatus:
+    record, now, _ = snapshot
     holders = [
-        HolderStatus(each.task_id, each.host, each.pid, to_datetime(each.token), to_datetime(each.expires))
+        HolderStatus(each.task_id, each.host, each.pid, snapshot.date(each.token), snapshot.date(each.expires))
         for each in record.live_holders(now)
     ]
     left = max((refusal.retry_after for refusal in time_limits(record, now)), default=0)
-    return LockStatus(key, holders, to_datetime(now + left) if left else None)
+    return LockStatus(key, holders, snapshot.date(now + left) if left else None)

@@ -4,9 +4,9 @@ Besides its holders, a record has *marks*, which name unique, coalesced and debo
 It also hands out *turns*, which tell deferred calls when to come back.
 """
 
-from celery_dblock.policy import concurrency, debounce, duplicates, interval, marks, rate, turns
-from celery_dblock.policy.model import Attempt, Decision, Drop, Owner, Run, Wait
-from celery_dblock.policy.record import LockRecord
+from celery_dblock.policy import concurrency, debounce, duplicates, interval, marks, rate, redelivery, turns
+from celery_dblock.policy.model import Arrival, Attempt, Decision, Drop, Owner, Run, Wait
+from celery_dblock.policy.record import USUAL_ORIGIN, LockRecord
 
 
 def decide(record: LockRecord, now: int, attempt: Attempt, owner: Owner) -> Decision:
@@ -20,8 +20,12 @@ def decide(record: LockRecord, now: int, attempt: Attempt, owner: Owner) -> Deci
     if holder := record.holder(owner.id):
         # This very request was admitted before, and only the store's reply was lost.
         return Run(holder, recorded=True)
+    if not attempt.is_repeat and (redelivery.was_cut_short(record, attempt) or duplicates.was_resent(record, attempt)):
+        attempt = attempt._replace(arrival=Arrival.DUPLICATE)
     if refusal := duplicates.check(record, now, attempt) or debounce.check(record, now, attempt):
         return refusal
+    if attempt.arrival is Arrival.REDELIVERED and redelivery.never_started(record, attempt):
+        attempt = attempt._replace(arrival=Arrival.FIRST)
     if waits := [wait for limit in (concurrency, interval, rate) if (wait := limit.check(record, now, attempt))]:
         return _drop_or_wait(record, now, attempt, max(waits, key=lambda wait: wait.delay))
     debounce.note_start(record, attempt)
@@ -36,7 +40,13 @@ def _admit(record: LockRecord, now: int, attempt: Attempt, owner: Owner) -> Run:
     if attempt.counts_as_start:
         interval.count_start(record, now, attempt)
         rate.count_start(record, now, attempt.limits.rate)
-    return concurrency.add_holder(record, now, attempt, owner)
+    run = concurrency.add_holder(record, now, attempt, owner)
+    if attempt.leaves_trace:
+        # The release of a holder that is not recorded never reaches the store, so it could not remove its own trace.
+        redelivery.note_unfinished(record, now, attempt.call_id if run.recorded else None)
+    if attempt.origin != USUAL_ORIGIN or record.origins:
+        record.note_origin(attempt.call_id, attempt.origin)
+    return run
 
 
 def _drop_or_wait(record: LockRecord, now: int, attempt: Attempt, wait: Wait) -> Drop | Wait:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from celery_dblock.policy import duplicates, turns
+from celery_dblock.policy import duplicates, redelivery, turns
 from celery_dblock.policy.model import Attempt, Outcome, Owner, Run, Wait
 from celery_dblock.policy.record import KEEP_EXPIRED_LEASE, Eviction, Holder, LockRecord
 
@@ -39,6 +39,9 @@ def renew(record: LockRecord, now: int, mine: Holder, ttl: int) -> bool:
         return True
     if _was_evicted(record, mine) or (mine.limit and len(record.live_holders(now)) >= mine.limit):
         return False
+    if now > mine.expires + KEEP_EXPIRED_LEASE:
+        # The store's clock has leapt so far ahead that the record has forgotten whether anybody took over.
+        return False
     # The holder is missing although nobody evicted it, so the store has lost its data. Put the lease back.
     record.holders = [*record.holders, mine._replace(expires=now + ttl)]
     return True
@@ -51,6 +54,8 @@ def release(record: LockRecord, now: int, owner_id: str, outcome: Outcome) -> bo
     record.holders = [holder for holder in record.holders if holder is not stored]
     turns.note_run_time(record, now - stored.token)
     duplicates.note_finish(record, now, stored, outcome)
+    if outcome is not Outcome.UNFINISHED:
+        redelivery.note_finish(record, stored.task_id)
     return True
 
 
@@ -59,8 +64,13 @@ def release_if_held(record: LockRecord, now: int, mine: Holder, outcome: Outcome
     return release(record, now, mine.owner, outcome) or not _was_evicted(record, mine)
 
 
-def release_dead_process(record: LockRecord, now: int, task_id: str, host: str, pid: int) -> None:
+def release_dead_process(
+    record: LockRecord, now: int, task_id: str, host: str, pid: int, leaves_trace: bool = False
+) -> None:
     """Release what a process that has died was holding for a task."""
+    if leaves_trace:
+        # It may have died after its release, but before its result was stored.
+        redelivery.note_unfinished(record, now, task_id)
     for holder in record.holders:
         if (holder.task_id, holder.host, holder.pid) == (task_id, host, pid):
             release(record, now, holder.owner, Outcome.UNFINISHED)

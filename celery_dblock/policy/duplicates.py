@@ -4,9 +4,9 @@ A duplicate waits while its original runs. It is discarded if the original finis
 """
 
 from celery_dblock.policy import interval, marks, turns
-from celery_dblock.policy.model import Arrival, Attempt, Discard, Outcome, Wait
-from celery_dblock.policy.record import Finished, Holder, LockRecord
-from celery_dblock.util.units import HOUR, MILLISECOND, SECOND
+from celery_dblock.policy.model import Arrival, Attempt, Discard, Drop, Outcome, Wait
+from celery_dblock.policy.record import Finished, Holder, LockRecord, Mark
+from celery_dblock.util.units import DAY, HOUR, MILLISECOND, SECOND
 
 _RETRY_OVERLAP = 20 * MILLISECOND
 """A retry is published just before the attempt that made it releases the lock, so it need only wait this long."""
@@ -18,6 +18,7 @@ _RESULT_LOOKUP_TIMEOUT = HOUR
 """If the result backend has not answered for this long, assume that the result is there."""
 
 _KEEP_FINISHED = HOUR
+_KEEP_RESENT = DAY
 _MOST_FINISHED = 100
 
 
@@ -39,21 +40,34 @@ def check(record: LockRecord, now: int, attempt: Attempt) -> Wait | Discard | No
             # Keep remembering it, since the duplicate comes back if it is not yet clear that the result was stored.
             kept = finished._replace(expires=max(finished.expires, now + attempt.limits.max_delay))
             record.endings = [kept if other is finished else other for other in record.endings]
-            return Discard("finished", finished.task_id, result_age=finished.result_at and now - finished.result_at)
+            age = finished.result_at and now - finished.result_at
+            left = max(record.start.at + record.start.interval - now, 0) if record.start else 0
+            return Discard("finished", finished.task_id, left, result_age=age, may_be_needed=attempt.is_repeat)
     return None
 
 
-def reconsider(discard: Discard, is_result_missing: bool | None) -> Arrival | None:
-    """Confirm a discard with None, or say why the duplicate is still needed.
+def note_resend(record: LockRecord, now: int, task_id: str) -> None:
+    """Remember that a call may have two messages. Whichever of them runs first then leaves word for the other."""
+    others = [mark for mark in record.resent if mark.task_id != task_id]
+    record.resent = [*others, Mark(now + _KEEP_RESENT, task_id)][-_MOST_FINISHED:]
+
+
+def was_resent(record: LockRecord, attempt: Attempt) -> bool:
+    return any(mark.task_id == attempt.call_id for mark in record.resent)
+
+
+def reconsider(discard: Discard, is_result_missing: bool | None) -> Discard | Wait | Drop | None:
+    """Decide again, knowing what became of the original's result. None means that this message must run.
 
     The original may have been killed between its release and storing its result. `is_result_missing` is None if the
     result backend did not answer.
     """
-    if is_result_missing is None:
-        return Arrival.DUPLICATE if discard.result_age <= _RESULT_LOOKUP_TIMEOUT else None
-    if is_result_missing:
-        return Arrival.DUPLICATE if discard.result_age <= _RESULT_LAG else Arrival.RESULT_LOST
-    return None
+    if is_result_missing is False or (is_result_missing is None and discard.result_age > _RESULT_LOOKUP_TIMEOUT):
+        return discard
+    if is_result_missing is None or discard.result_age <= _RESULT_LAG:
+        return Wait("copy", discard.holder, delay=SECOND)
+    # A result also goes missing when it is forgotten or expires. That must not let a new call through the interval.
+    return None if discard.may_be_needed else Drop("interval", discard.holder, discard.retry_after)
 
 
 def note_start(record: LockRecord, attempt: Attempt) -> None:
@@ -69,6 +83,7 @@ def note_finish(record: LockRecord, now: int, holder: Holder, outcome: Outcome) 
         return
     # A redelivered message skips the interval check, so remember that it finished until the interval ends.
     until = record.start.expires if record.start and record.start.task_id == holder.task_id else 0
+    until = max([until, *(mark.expires for mark in record.resent if mark.task_id == holder.task_id)])
     if until := max(until, now + _KEEP_FINISHED if holder.has_duplicate else 0):
         finished = Finished(until, holder.task_id, holder.attempt, now if outcome is Outcome.RESULT else 0)
         record.endings = [*record.endings, finished][-_MOST_FINISHED:]

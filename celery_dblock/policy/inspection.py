@@ -17,7 +17,7 @@ def refusals(record: LockRecord, now: int) -> Iterator[Refusal]:
     if any(holder.limit and len(live) >= holder.limit for holder in live):
         yield Refusal("held", live[0].task_id, min(live).expires - now)
     yield from time_limits(record, now)
-    for reason, mark in (("queued", record.queued), ("coalesced", record.pending)):
+    for reason, mark in (*(("queued", mark) for mark in record.queued_marks), ("coalesced", record.pending)):
         if mark:
             yield Refusal(reason, mark.task_id, mark.expires - now)
     if record.burst and record.burst.began and record.burst.due > now:
@@ -35,10 +35,10 @@ def time_limits(record: LockRecord, now: int) -> Iterator[Refusal]:
 
 def clear(record: LockRecord, now: int, reset: bool) -> bool:
     """Free a key's holders and marks, and with `reset` its interval and rate too. Returns whether there were any."""
-    parts = ["queued", "pending", "overdue", *(["start", "windows", "line"] if reset else [])]
+    parts = ["queued", "also_queued", "pending", "overdue", *(["start", "windows", "line"] if reset else [])]
     present = [part for part in parts if getattr(record, part)]
     found = bool(record.live_holders(now) or set(present) - {"line"})
     concurrency.evict(record, now, lambda holder: True)
     for part in present:
-        setattr(record, part, None)
+        delattr(record, part)
     return found

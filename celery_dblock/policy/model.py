@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from celery_dblock.policy.record import Holder
+from celery_dblock.policy.record import USUAL_ORIGIN, Holder, Origin
 from celery_dblock.util.units import HOUR, MINUTE, Rate
 
 _MOST_HOLDERS = 1000
@@ -31,12 +31,12 @@ class Limits:
 
 
 class Arrival(enum.Enum):
-    """Why a call is here. For any reason but the first, it waits for a busy lock whatever its task's policy."""
+    """Why a call is here. For any reason but the first, it may wait for a busy lock whatever its task's policy."""
 
     FIRST = enum.auto()
     RETRY = enum.auto()
     REDELIVERED = enum.auto()
-    """The broker handed the message back under ``acks_late``, so it may have started before."""
+    """The broker handed the message back under ``acks_late``, so it may have started before. The record may tell."""
     CATCH_UP = enum.auto()
     """It is a slot of an entry whose ``dblock_catchup`` is "all"."""
     DUPLICATE = enum.auto()
@@ -106,6 +106,8 @@ class Discard(Refusal):
 
     result_age: int = 0
     """How long ago the original began to store its result, or zero if it had none to store."""
+    may_be_needed: bool = True
+    """False for a new call that only has the same id. It must not run, even if the original's result is missing."""
 
 
 Decision = Run | Drop | Wait | Discard
@@ -135,6 +137,9 @@ class Attempt(NamedTuple):
     """How much longer a message may wait in the worker before it must go back to the broker."""
     counts_as_start: bool = True
     """False only for the test fixture's ``hold``, which must use up no interval or rate."""
+    leaves_trace: bool = False
+    """Whether the record remembers this call's run until it finishes. See `policy.redelivery`."""
+    origin: Origin = USUAL_ORIGIN
 
     @property
     def number(self) -> str:
@@ -173,3 +178,6 @@ class Submission(NamedTuple):
     may_merge: bool = False
     """Whether its caller may be given an earlier call's result instead."""
     on_conflict: str = "defer"
+    raises: bool = False
+    """Whether its caller gets an error, and not the earlier call's result."""
+    origin: Origin = USUAL_ORIGIN

@@ -3,7 +3,8 @@
 This is format 1, which workers of earlier releases share. A release may add parts, but no field to these.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from celery_dblock.util.units import HOUR
@@ -98,9 +99,29 @@ class Eviction(NamedTuple):
     token: int
 
 
-_LISTS = {"holders": Holder, "endings": Finished, "windows": Window}
+class Unfinished(NamedTuple):
+    """A run that has started, and whose message the broker hands back if it is cut short."""
+
+    expires: int
+    task_id: str | None
+    """None stands for any runs that the record has no room to name."""
+
+
+class Origin(NamedTuple):
+    """What ``lock_unique`` must know of a call, before it merges another into it."""
+
+    task: str | None = None
+    """The task's name, or None if that is the lock's name."""
+    has_result: bool = True
+
+
+USUAL_ORIGIN = Origin()
+
+_LISTS: dict[str, Any] = {"holders": Holder, "endings": Finished, "windows": Window, "unfinished": Unfinished}
+_LISTS |= {"also_queued": Mark, "candidates": Burst, "resent": Mark}
 _SINGLES = {"start": Start, "line": Line, "burst": Burst, "ousted": Eviction}
 _SINGLES |= dict.fromkeys(["queued", "pending", "overdue"], Mark)
+PARTS = frozenset({*_LISTS, *_SINGLES, "origins"})
 
 
 class LockRecord:
@@ -114,12 +135,21 @@ class LockRecord:
     line: Line | None = None
     queued: Mark | None = None
     """The call that ``lock_unique`` merges others into."""
+    also_queued: Sequence[Mark] = ()
+    """The same for further tasks that share the lock."""
+    origins: Mapping[str, Sequence[Any]] = MappingProxyType({})
+    """The `Origin` of each queued or started call, by its id, unless it is the usual one."""
     pending: Mark | None = None
     """The one call that "coalesce" lets wait."""
     burst: Burst | None = None
+    candidates: Sequence[Burst] = ()
+    """The burst as its last calls left it, since the last that is known to be sent. Empty if that is the latest."""
     overdue: Mark | None = None
     """The last call of a burst that reached ``lock_debounce_max``. Later calls do not supersede it."""
     ousted: Eviction | None = None
+    unfinished: Sequence[Unfinished] = ()
+    resent: Sequence[Mark] = ()
+    """Calls that may have two messages, because the broker did not confirm one in time."""
     _unknown: dict[str, Any] | None = None
 
     def __init__(self, data: dict[str, Any], now: int) -> None:
@@ -127,26 +157,47 @@ class LockRecord:
             if name in _LISTS:
                 kept_for = KEEP_EXPIRED_LEASE if name == "holders" else 0
                 setattr(self, name, [_LISTS[name](*item) for item in value if item[0] + kept_for > now])
+            elif name == "origins":
+                self.origins = value
             elif name not in _SINGLES:
                 self._unknown = {**(self._unknown or {}), name: value}
             elif value[0] > now:
                 setattr(self, name, _SINGLES[name](*value))
 
     def encode(self, now: int) -> tuple[dict[str, Any], int]:
-        """Return the data to store, and when the last of it expires."""
+        """Return the data to store, and when the last of its known parts expires."""
         data, expires = {}, 0
         for name, part in vars(self).items():
             if part and name == "_unknown":
                 data.update(part)
-                expires = max(expires, now + KEEP_EXPIRED_LEASE)
+            elif name == "origins":
+                named = {each.task_id for each in (*self.holders, *self.queued_marks, self.start) if each}
+                if origins := {task_id: origin for task_id, origin in part.items() if task_id in named}:
+                    data[name] = origins
             elif part:
-                data[name], latest = part, max(part) if name in _LISTS else part
-                expires = max(expires, latest.expires + (KEEP_EXPIRED_LEASE if name == "holders" else 0))
+                data[name], latest = part, max(each.expires for each in part) if name in _LISTS else part.expires
+                expires = max(expires, latest + (KEEP_EXPIRED_LEASE if name == "holders" else 0))
         return data, expires
 
     @property
     def is_empty(self) -> bool:
         return not vars(self)
+
+    @property
+    def queued_marks(self) -> list[Mark]:
+        return [self.queued, *self.also_queued] if self.queued else [*self.also_queued]
+
+    def set_queued_marks(self, marks: Sequence[Mark]) -> None:
+        """The first goes where workers of earlier releases look for it."""
+        if list(marks) != self.queued_marks:
+            self.queued, self.also_queued = marks[0] if marks else None, marks[1:]
+
+    def origin_of(self, task_id: str) -> Origin:
+        return Origin(*self.origins.get(task_id, ()))
+
+    def note_origin(self, task_id: str, origin: Origin) -> None:
+        if origin != self.origin_of(task_id):
+            self.origins = {**self.origins, task_id: origin}
 
     def live_holders(self, now: int) -> list[Holder]:
         return [holder for holder in self.holders if holder.expires > now]

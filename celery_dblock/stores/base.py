@@ -3,17 +3,26 @@
 Times are microseconds by the store's clock. Deadlines are seconds on this process's monotonic clock.
 """
 
+import re
 import time
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 from celery_dblock.errors import ConfigurationError
+from celery_dblock.stores.crowding import Crowding, ServerFull
 from celery_dblock.util.units import MINUTE
 
 GRACE = MINUTE
 """Expired records are kept for this long, so that versions, and with them fencing tokens, never go down."""
 
 PAGE = 500
+
+# A PostgreSQL driver gives no error code for a refused connection, and Redis has none, so only their words tell.
+_SERVER_FULL = re.compile(
+    "too many (clients|connections)|remaining connection slots|no more connections|max_user_connections"
+    "|max number of clients",
+    re.IGNORECASE,
+)
 
 
 class Record(NamedTuple):
@@ -106,3 +115,9 @@ class Backend(ABC):
 
     def describe(self, error: Exception) -> str:
         return str(error) or type(error).__name__
+
+    def as_crowding(self, error: Exception) -> Crowding | None:
+        """Return the kind of crowding that an error stands for, or None if it may be a sign of an outage."""
+        if isinstance(error, Crowding):
+            return error
+        return ServerFull(text) if _SERVER_FULL.search(text := self.describe(error)) else None

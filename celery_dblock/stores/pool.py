@@ -5,12 +5,18 @@ import queue
 import time
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 from celery_dblock.stores.base import Backend, Connection
-from celery_dblock.util.threads import Timer, native, register_at_fork
+from celery_dblock.stores.crowding import LostRace, PoolBusy
+from celery_dblock.util.green import SocketThread, is_gevent
+from celery_dblock.util.threads import Timer, register_at_fork
 
 T = TypeVar("T")
+
+Pooled = tuple[Connection, SocketThread | None]
+"""A connection and, under gevent, the one thread that may use it."""
 
 _MOST_CONNECTIONS = 8
 
@@ -19,72 +25,98 @@ _inherited: list[object] = []
 """Connections from before a fork. If the child closed or collected one, that would end the parent's session."""
 
 
-class LostRace(Exception):
-    """Another writer came first. Unlike after any other error, the connection can be used again."""
-
-
 class Pool:
-    """Tasks share a few connections. Each background thread has one of its own.
+    """All threads share the connections, so a holder can renew even if the server takes no new ones.
 
-    That way a renewal never waits behind tasks, and no gevent socket is used from two threads.
+    Tasks take turns for a few of them. Background threads skip that queue, so that a renewal never waits behind tasks.
     """
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._thread_id = native("_thread", "get_ident")
         self._open()
         _pools.add(self)
 
     def _open(self) -> None:
-        self._shared: list[Connection] = []
-        self._own: dict[int, list[Connection]] = {}
+        self._idle: list[Pooled] = []
+        self._in_use: set[Pooled] = set()
         self._permits: queue.SimpleQueue[None] = queue.SimpleQueue()
         for _ in range(_MOST_CONNECTIONS):
             self._permits.put(None)
 
     def use(self, work: Callable[..., T], arguments: tuple[object, ...], deadline: float, timeout: float) -> T:
         """Call ``work(connection, *arguments)``. It has until `deadline`, and at most `timeout` seconds."""
-        if (thread := self._thread_id()) in Timer.runner_ids:
-            idle, permits = self._own.setdefault(thread, []), None
+        if Timer.is_running_a_job():
+            permits = None
         else:
-            idle, permits = self._shared, self._permits
+            permits = self._permits
             try:
-                # This wait can overrun (see `NativeEvent`), but only until another thread returns a connection.
-                permits.get(timeout=max(0, deadline - time.monotonic()))
+                # Stop waiting early, since work that is cut short costs its connection. This wait can overrun (see
+                # `NativeEvent`), but only until another thread returns a connection.
+                permits.get(timeout=max(0, deadline - timeout / 2 - time.monotonic()))
             except queue.Empty:
-                raise TimeoutError("every connection was busy") from None
+                raise PoolBusy("all of this process's connections were in use") from None
         try:
-            try:
-                connection = idle.pop()
-            except IndexError:
-                connection = self._backend.connect(deadline)
-            connection.deadline = min(deadline, time.monotonic() + timeout)
-            try:
-                result = work(connection, *arguments)
-            except LostRace:
-                idle.append(connection)
-                raise
-            except BaseException:
-                connection.close()
-                # What broke this connection has most likely broken the idle ones too.
-                self.close_idle()
-                raise
-            idle.append(connection)
-            return result
+            _, thread = pooled = self._take(deadline)
+            until = min(deadline, time.monotonic() + timeout)
+            if thread is None:
+                return self._work_with(pooled, until, work, arguments)
+            # The thread puts the connection back itself. This greenlet may be kept waiting by one that never yields.
+            return thread.call(until, lambda: self._work_with(pooled, until, work, arguments))
         finally:
             if permits is not None:
                 permits.put(None)
 
+    def _take(self, deadline: float) -> Pooled:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            pass
+        thread = SocketThread() if is_gevent() else None
+        try:
+            connect = partial(self._backend.connect, deadline)
+            return (thread.call(deadline, connect) if thread else connect()), thread
+        except BaseException as error:
+            if thread:
+                thread.stop()
+            if self._in_use and isinstance(error, (OSError, *self._backend.transient_errors)):
+                raise PoolBusy("this process's connections were in use, and it could open no more") from error
+            raise
+
+    def _work_with(self, pooled: Pooled, deadline: float, work: Callable[..., T], arguments: tuple[object, ...]) -> T:
+        is_usable, connection = False, pooled[0]
+        try:
+            self._in_use.add(pooled)
+            connection.deadline = deadline
+            result = work(connection, *arguments)
+            is_usable = True
+            return result
+        except LostRace:
+            is_usable = True
+            raise
+        finally:
+            self._in_use.discard(pooled)
+            if is_usable:
+                self._idle.append(pooled)
+            else:
+                _close(pooled)
+
     def close_idle(self) -> None:
-        idle = self._own.get(self._thread_id(), self._shared)
         # Another thread may take the last one at any moment, so it is no use checking first.
         with contextlib.suppress(IndexError):
             while True:
-                idle.pop().close()
+                _close(self._idle.pop())
 
     def forget_parent(self) -> None:
-        _inherited.append((self._shared, self._own))
+        _inherited.append((self._idle, self._in_use))
         self._open()
+
+
+def _close(pooled: Pooled) -> None:
+    connection, thread = pooled
+    if thread:
+        thread.stop(connection.close)
+    else:
+        connection.close()
 
 
 def _after_fork() -> None:

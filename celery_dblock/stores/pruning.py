@@ -35,7 +35,8 @@ def keep_pruned(store: Store) -> None:
         if (store := reference()) is not None:
             background_jobs.schedule(job, time.monotonic() + jitter.around(EVERY / SECOND))
             with contextlib.suppress(StoreUnavailable):
-                if store.was_used and store.update("prune", _claim_round)[0]:
+                # No call is waiting for this, so a store that has gone away is no reason for a warning.
+                if store.was_used and store.answers() and store.update("prune", _claim_round)[0]:
                     prune(store)
 
     if store.backend.needs_pruning:

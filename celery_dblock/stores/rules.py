@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
+from celery_dblock.stores.base import Record
+
 T = TypeVar("T")
 P = ParamSpec("P")
 
@@ -12,9 +14,12 @@ Data = dict[str, Any]
 Rule = Callable[[Data, int], tuple[T, Data | None, int]]
 """Takes a record's data and the time. Returns a result, the new data or None to write nothing, and when that expires.
 
-A rule may run many times for one update. If the reply to its write is lost, it runs again on what it wrote. The time
-that it is given becomes the version of its write, so for one key that time only grows.
+A rule may run many times for one update. If the reply to its write is lost, it runs again on what it wrote. Its time
+is the store's clock, which can step back.
 """
+
+Revision = Callable[[Data, Record, int], tuple[T, Data | None, int, int]]
+"""A rule that also sees the stored record, and also returns the version of its write, which must be a higher one."""
 
 
 class Decoded(Protocol):

@@ -1,4 +1,4 @@
-"""Applies a pure rule to a record, with one retry loop for lost races, deadlocks and dropped connections."""
+"""Applies a pure rule to a record, by compare-and-swap."""
 
 import json
 import time
@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 from urllib.parse import quote
 
-from celery_dblock import signals
-from celery_dblock.errors import ConfigurationError, Contended, StoreUnavailable
+from celery_dblock.errors import ConfigurationError
 from celery_dblock.settings import Settings
 from celery_dblock.stores.base import GRACE, NO_RECORD, Backend, Connection, Record
 from celery_dblock.stores.contention import ContentionBackoff
-from celery_dblock.stores.pool import LostRace, Pool
-from celery_dblock.stores.rules import Data, Rule
-from celery_dblock.util import jitter
+from celery_dblock.stores.crowding import LostRace
+from celery_dblock.stores.retrying import Retrier, time_allowed
+from celery_dblock.stores.rules import Data, Revision, Rule
 from celery_dblock.util.text import to_bytes
 from celery_dblock.util.units import MILLISECOND, SECOND
 
@@ -23,12 +22,13 @@ FORMAT = 1
 CLOCK_ERROR = 50 * MILLISECOND
 """When a rule is given an estimate of the store's time, the estimate may be this far behind."""
 
+CLOCK_STEP = SECOND
+"""If a record's version is further ahead of the store's clock than this, the clock has stepped back."""
+
 _CLOCK_RESOLUTION = 2 * MILLISECOND
 _MOST_RECENT_RECORDS = 128
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
-
-_CONTENTION = "other writers kept changing the record"
 
 
 class Store:
@@ -37,15 +37,14 @@ class Store:
     def __init__(self, backend: Backend, settings: Settings) -> None:
         self.backend = backend
         self.settings = settings
-        self.pool = Pool(backend)
         self.was_used = False
         self._prefix = f"{quote(settings.namespace, safe='')}:"
         self._timeout = settings.timeout / SECOND
         self._clock_offset: int | None = None
         self._recent: dict[bytes, Record] = {}
         self._backoff = ContentionBackoff()
-        self._failing = False
-        self._transient_errors: tuple[type[Exception], ...] = (OSError, *backend.transient_errors)
+        self._retrier = Retrier(backend, self._timeout, self._backoff)
+        self.pool = self._retrier.pool
 
     def update(
         self, key: str, rule: Rule[T], known: Record | None = None, timeout: float | None = None
@@ -54,16 +53,27 @@ class Store:
 
         `known` is the record as the caller last saw it. If it has not changed since, that saves a read.
         """
+
+        def revision(data: Data, stored: Record, clock: int) -> tuple[T, Data | None, int, int]:
+            return *rule(data, clock), max(clock, stored.version + 1)
+
+        return self.revise(key, revision, known, timeout)
+
+    def revise(
+        self, key: str, revision: Revision[T], known: Record | None = None, timeout: float | None = None
+    ) -> tuple[T, Record]:
+        """Do as `update` does, for a rule that chooses its own version."""
         stored_key = to_bytes(self._prefix + key)
         # Back off before an acquire, but never before a release (it passes `known`) or a renewal (it passes `timeout`).
         if stored_key in self._backoff and known is None and timeout is None:
-            time.sleep(pause := min(self._backoff.pause(stored_key), self._timeout / 10))
-            timeout = self._timeout - pause
+            time.sleep(min(self._backoff.pause(stored_key), time_allowed(self._timeout) / 10))
         if known is None and self.backend.swaps_without_reading:
             known = self._recent.get(stored_key, NO_RECORD)
-        return self.retrying(self._try_update, stored_key, rule, [known] if known else [], timeout=timeout)
+        return self.retrying(self._try_revision, stored_key, revision, [known] if known else [], timeout=timeout)
 
-    def _try_update(self, connection: Connection, key: bytes, rule: Rule[T], guesses: list[Record]) -> tuple[T, Record]:
+    def _try_revision(
+        self, connection: Connection, key: bytes, revision: Revision[T], guesses: list[Record]
+    ) -> tuple[T, Record]:
         """Read the record, run the rule, and swap.
 
         With a guess of the record, this first tries the guess and an estimated time, and reads only if the swap then
@@ -75,12 +85,14 @@ class Store:
             (record, clock), guessed = connection.read(key), False
             self._set_clock(clock)
         while True:
-            now = max(clock, record.version + 1)
-            result, data, expires = rule(self._data(key, record, now), now)
+            result, data, expires, version = revision(self._data(key, record, clock), record, clock)
             reading = None
             if data is not None:
-                new = Record(now, max(expires, now), _encode({"format": FORMAT, **data}) if data else "")
+                new = Record(version, max(expires, version), _encode({"format": FORMAT, **data}) if data else "")
                 latest = clock + (CLOCK_ERROR if guessed else GRACE // 2)
+                if record.version > clock + CLOCK_STEP:
+                    # A SQL statement that stalls after reading the clock sees this too. The swap tells the two apart.
+                    latest = min(latest, record.version)
                 answer = connection.swap(key, record.version, new, clock - _CLOCK_RESOLUTION, latest)
                 if isinstance(answer, int):
                     self._set_clock(answer)
@@ -88,7 +100,7 @@ class Store:
                     return result, new
                 if not guessed:
                     self._backoff.note_lost_race(key)
-                    raise LostRace(key)
+                    raise LostRace(key=key)
                 reading = answer
             elif not guessed:
                 self._backoff.pop(key, None)
@@ -123,45 +135,14 @@ class Store:
     def retrying(self, operation: Callable[..., T], *arguments: object, timeout: float | None = None) -> T:
         """Call ``operation(connection, *arguments)`` until it returns. When time is up, raise `StoreUnavailable`."""
         self.was_used = True
-        began = time.monotonic()
-        timeout = self._timeout if timeout is None else min(timeout, self._timeout)
-        deadline = began + timeout
-        tries, cause = 0, ""
-        while True:
-            try:
-                # One try gets half the time, so that a connection that has gone silent leaves time for a new one.
-                result = self.pool.use(operation, arguments, deadline, timeout / 2)
-                break
-            except LostRace as race:
-                # The longer an operation has waited, the sooner it tries again.
-                time_left = max(deadline - time.monotonic(), 0) / timeout
-                cause, pause = _CONTENTION, min(self._backoff.pause(race.args[0]), timeout / 10) * time_left**2
-            except self._transient_errors as error:
-                # The deadline often cuts the last try short. The error of the try before that names the real cause.
-                if not cause or time.monotonic() < deadline:
-                    cause = self.backend.describe(error)
-                pause = jitter.backoff(tries, 0.01, 0.5)
-            if time.monotonic() + pause >= deadline:
-                raise self._unavailable(cause)
-            time.sleep(pause)
-            tries += 1
-        if self._failing:
-            self._failing = False
-            signals.store_recovered.send(None, store=self.backend.label)
-        if signals.store_answered.receivers:
-            signals.store_answered.send(None, seconds=time.monotonic() - began)
-        return result
+        return self._retrier.run(operation, arguments, timeout)
 
-    def _unavailable(self, cause: str) -> StoreUnavailable:
-        for secret in self.backend.secrets:
-            cause = cause.replace(secret, "***")
-        kind = Contended if cause == _CONTENTION else StoreUnavailable
-        error = kind(f"The store {self.backend.label} is unavailable: {' '.join(cause.split())}")
-        self._failing = True
-        signals.store_failed.send(None, store=self.backend.label, error=error)
-        return error
+    def answers(self) -> bool:
+        """Try the store once, without reporting a failure."""
+        return self._retrier.probe() is None
 
     def _set_clock(self, now: int) -> None:
+        self._retrier.outage.note_answer()
         if now and self.backend.clock_runs:
             # The reply took time to arrive, so this estimate is behind the store's clock, and never ahead of it.
             self._clock_offset = now - time.monotonic_ns() // 1000
@@ -176,8 +157,8 @@ class Store:
                 self._recent.clear()
             self._recent[key] = record
 
-    def _data(self, key: bytes, record: Record, now: int) -> Data:
-        if record.expires <= now or not record.body:
+    def _data(self, key: bytes, record: Record, clock: int) -> Data:
+        if record.expires <= max(clock, record.version) or not record.body:
             return {}
         try:
             data: Data = json.loads(record.body)

@@ -71,7 +71,7 @@ class LockedTask(Task):  # type: ignore[type-arg]
             is_running = bool(sync.lock_status("acme").holders)
         """
         key = options_of(self).keys(args, kwargs)
-        return status_of(key, *read_lock(store_for(self.app), key))
+        return status_of(key, read_lock(store_for(self.app), key))
 
     def unlock(self, /, *args: Any, **kwargs: Any) -> bool:
         """Free a call's lock of its holders and queued marks, and return whether it had any. No task is stopped.

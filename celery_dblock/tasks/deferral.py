@@ -11,12 +11,14 @@ from kombu.exceptions import OperationalError
 
 from celery_dblock import signals
 from celery_dblock.errors import Contended, StoreUnavailable
+from celery_dblock.locks.records import change_soon
+from celery_dblock.policy import duplicates
 from celery_dblock.policy.model import Wait
 from celery_dblock.stores.connect import store_for
 from celery_dblock.tasks import CeleryTask, canvas, headers, results
 from celery_dblock.telemetry import logs
 from celery_dblock.util import jitter
-from celery_dblock.util.broker import confirming_producer
+from celery_dblock.util.broker import Unconfirmed, confirmed
 from celery_dblock.util.units import SECOND
 
 _LONGEST_OUTAGE_DELAY = 30
@@ -27,16 +29,17 @@ def outage_choice(error: StoreUnavailable, on_store_error: str) -> str:
     return "defer" if isinstance(error, Contended) else on_store_error
 
 
-def defer(task: CeleryTask, key: str, cause: Wait | StoreUnavailable, notes: headers.Notes) -> None:
+def defer(task: CeleryTask, key: str, cause: Wait | StoreUnavailable, notes: headers.Notes, is_lock: bool) -> None:
     """Publish the current call again with the same id, and stop this delivery by raising ``Ignore``.
 
     `notes` go with it in a header, and this counts the outages in them. If the message can be neither published nor
     handed back, this process has its only copy. Then this pauses and returns, for the caller to try again.
+    `key` names a lock if `is_lock`, and otherwise an entry.
     """
     request = task.request
     notes["outages"] = outages = notes.get("outages", 0) + 1 if isinstance(cause, StoreUnavailable) else 0
     if isinstance(cause, StoreUnavailable):
-        cause = Wait("store", delay=round(jitter.around(min(2 ** (outages - 1), _LONGEST_OUTAGE_DELAY)) * SECOND))
+        cause = Wait("store", delay=round(jitter.around(min(2 ** min(outages - 1, 9), _LONGEST_OUTAGE_DELAY)) * SECOND))
     delay = min(cause.delay, store_for(task.app).settings.max_delay) / SECOND
     if request.expires:
         # RabbitMQ would discard an expired message silently, and leave its result pending.
@@ -51,7 +54,10 @@ def defer(task: CeleryTask, key: str, cause: Wait | StoreUnavailable, notes: hea
     except Exception as error:
         problem = f"Cannot defer {task.name}: {error!r}"
         logs.log_trouble(f"defer {task.name}", logging.WARNING, "defer_failed", problem, task=task.name)
-        if task.acks_late and isinstance(error, OperationalError | OSError):
+        if isinstance(error, Unconfirmed) and is_lock:
+            # The message may yet arrive, and this one goes on too. Only one of them must run.
+            change_soon(store_for(task.app), key, duplicates.note_resend, str(request.id))
+        if task.acks_late and isinstance(error, OperationalError | OSError | Unconfirmed):
             raise Reject(error, requeue=True) from None
         time.sleep(jitter.around(1))
         return
@@ -69,8 +75,8 @@ def _publish_again(task: CeleryTask, delay: float, notes: headers.Notes) -> None
     kept = {name: value for name, value in kept.items() if value is not None}
     signature = task.signature_from_request(request, countdown=countdown(task, delay), add_to_parent=False, **kept)
     signature.options["headers"] = {**(signature.options.get("headers") or {}), headers.NOTES: json.dumps(notes)}
-    with confirming_producer(task.app) as producer:
-        signature.apply_async(producer=producer)
+    with confirmed(task.app, {}) as options:
+        signature.apply_async(**options)
 
 
 def countdown(task: CeleryTask, seconds: float) -> float:

@@ -6,22 +6,26 @@ Four more files tell the rest. `policy.admit` decides, and `locks.acquisition` t
 
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import TypeVar
 
-from celery.exceptions import Ignore, Reject, Retry
+from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded
 
-from celery_dblock.errors import StoreUnavailable
+from celery_dblock.errors import Contended, StoreUnavailable
 from celery_dblock.locks.acquisition import Answer, acquire_for_message, acquire_in_place, as_error, random_id
 from celery_dblock.locks.records import change_later
 from celery_dblock.locks.renewal import LeaseKeeper
 from celery_dblock.policy import duplicates, marks
-from celery_dblock.policy.model import Arrival, Attempt, Discard, Outcome, Refusal, Wait
+from celery_dblock.policy.model import Arrival, Attempt, Discard, Drop, Outcome, Refusal, Wait
 from celery_dblock.stores.connect import store_for
-from celery_dblock.tasks import Args, CeleryTask, Kwargs, canvas, deferral, headers, results, slot_check
+from celery_dblock.tasks import Args, CeleryTask, Kwargs, canvas, deferral, headers, results, slot_check, suspended
 from celery_dblock.tasks.options import options_of
+from celery_dblock.tasks.time_limits import NO_LIMIT, TimeLimit
 from celery_dblock.util.threads import background_jobs
-from celery_dblock.util.units import SECOND
+
+T = TypeVar("T")
 
 _RETRY_STATE_TIMEOUT = 10.0
 
@@ -33,16 +37,17 @@ def execute(execution: "Execution", body: Callable[..., object], args: Args, kwa
     """Run a task's body under its lock. Celery stores the result, and sends a chain's next task, after this."""
     if not execution.admit(args, kwargs):
         return None
-    outcome = Outcome.UNFINISHED
     try:
         result = execution.run(body, args, kwargs)
-        outcome = Outcome.RESULT
-        return result
-    except Exception as error:
-        outcome = execution.outcome_of(error)
+    except BaseException as error:
+        execution.release(execution.outcome_of(error))
         raise
-    finally:
-        execution.release(outcome)
+    if isinstance(result, suspended.KINDS):
+        # The body is a coroutine or a generator, so it has yet to run.
+        execution.is_suspended = True
+        return suspended.keep_locked(execution, result)
+    execution.release(Outcome.RESULT)
+    return result
 
 
 @dataclass(eq=False, slots=True)
@@ -52,12 +57,18 @@ class Execution:
     task: CeleryTask
     is_direct: bool = False
     """The task was called as a function, so the call has no request of its own."""
+    is_message: bool = False
+    """The call came through the broker. This is set on admission, as is its `time_limit`."""
+    time_limit: TimeLimit = NO_LIMIT
+    """An eager or direct call has none of its own."""
     may_run: bool | None = None
     """None until `admit` has returned."""
     keeper: LeaseKeeper | None = None
     """None for a run without a lock, which the user may choose for outages."""
     was_called: bool = False
     """Whether Celery has reached the task's ``__call__``."""
+    is_suspended: bool = False
+    """The body is a coroutine or a generator, which keeps the lock after ``__call__`` has returned."""
     was_resent: bool = False
     """The body sent this same attempt again. That message must run, although it looks like a duplicate."""
     awaits_retry_state: bool = False
@@ -75,7 +86,7 @@ class Execution:
             self.may_run = self._act_on(key, self._acquire(key))
         return self.may_run
 
-    def run(self, function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
+    def run(self, function: Callable[..., T], args: Args, kwargs: Kwargs) -> T:
         """Run the user's code, with the lease being renewed and visible as ``self.lease``."""
         token = running.set((self, *running.get()))
         try:
@@ -85,7 +96,9 @@ class Execution:
         finally:
             running.reset(token)
 
-    def outcome_of(self, error: Exception) -> Outcome:
+    def outcome_of(self, error: BaseException) -> Outcome:
+        if not isinstance(error, Exception):
+            return Outcome.UNFINISHED
         if isinstance(error, Ignore):
             return Outcome.UNFINISHED if self.was_resent else Outcome.IGNORED
         if isinstance(error, Reject) and error.requeue:  # type: ignore[attr-defined]
@@ -93,26 +106,34 @@ class Execution:
         return Outcome.RETRY if isinstance(error, Retry) else Outcome.RESULT
 
     def release(self, outcome: Outcome) -> None:
-        if outcome is Outcome.RETRY and self._is_message():
+        if outcome is Outcome.RETRY and self.is_message:
             self.awaits_retry_state = True
             # The retry is already published, and waits for this lock. If it finished before Celery stored RETRY, its
             # result would be overwritten. So release on the task_retry signal, or after a while if none is sent.
             background_jobs.schedule(self.release_after_retry, time.monotonic() + _RETRY_STATE_TIMEOUT)
-        elif self.keeper:
-            self.keeper.release(outcome)
+        else:
+            self._release_in_time(outcome)
 
     def release_after_retry(self) -> None:
         background_jobs.cancel(self.release_after_retry)
-        if self.keeper:
-            self.keeper.release(Outcome.RETRY)
+        self._release_in_time(Outcome.RETRY)
 
     def release_if_interrupted(self) -> None:
         """A soft time limit can strike just before `execute` releases. The lease would then be renewed for ever."""
         if not self.awaits_retry_state:
             self.release(Outcome.UNFINISHED)
 
-    def _is_message(self) -> bool:
-        return not (self.is_direct or self.task.request.is_eager)
+    def _release_in_time(self, outcome: Outcome) -> None:
+        """A release that the time limit has no room for goes on in the background, so that the result is kept."""
+        if self.keeper is None:
+            return
+        try:
+            with self.time_limit.after_body() if self.is_message else time_limit_of_caller():
+                self.keeper.release(outcome)
+        except SoftTimeLimitExceeded:
+            if not self.is_message:
+                raise
+            self._release_in_time(outcome)
 
     def _acquire(self, key: str) -> Answer:
         """Ask for the lock. A message that must wait is deferred, and any other call waits in this process."""
@@ -120,9 +141,11 @@ class Execution:
         if self.is_direct:
             attempt = Attempt(options.limits, options.on_conflict, random_id())
         else:
-            slot_check.check(task, options.on_store_error)
+            self.is_message = not request.is_eager
+            self.time_limit = TimeLimit.starting_now(task) if self.is_message else NO_LIMIT
+            slot_check.check(task, options.on_store_error, self.time_limit)
             attempt = headers.attempt_of(task, request, options, notes := headers.take_notes(request))
-            if not request.is_eager:
+            if self.is_message:
                 return self._acquire_or_defer(key, attempt, notes)
         through_outages = options.on_store_error == "defer"
         return acquire_in_place(store_for(task.app), key, attempt, task, options.limits.max_delay, through_outages)
@@ -133,25 +156,34 @@ class Execution:
         if attempt.is_repeat:
             self._restore_earlier_result()
         while True:
-            attempt, answer = acquire_for_message(store, key, attempt, task)
-            if isinstance(answer, Discard):
-                attempt = attempt._replace(arrival=self._discard_unless_needed(key, answer))
-                if attempt.arrival is Arrival.RESULT_LOST:
-                    continue
-                answer = Wait("copy", attempt.task_id, delay=SECOND)
+            answer: Answer | None = Contended("The soft time limit passed before the store had answered")
+            with suppress(SoftTimeLimitExceeded), self.time_limit.before_body(notes.get("outages", 0)):
+                attempt, answer = acquire_for_message(store, key, attempt, task)
+            if isinstance(answer, Discard | Drop):
+                answer = self._mind_earlier_result(key, attempt, answer)
+            if answer is None:
+                attempt = attempt._replace(arrival=Arrival.RESULT_LOST)
+                continue
             if isinstance(answer, StoreUnavailable) and deferral.outage_choice(answer, on_store_error) != "defer":
                 change_later(store, key, marks.remove, attempt.call_id)
                 return answer
             if not isinstance(answer, Wait | StoreUnavailable):
                 return answer
             notes = headers.notes_of(attempt, notes.get("outages", 0))
-            deferral.defer(task, key, answer, notes)
+            deferral.defer(task, key, answer, notes, is_lock=True)
 
-    def _discard_unless_needed(self, key: str, discard: Discard) -> Arrival:
-        """Stop a duplicate of a finished message by raising ``Ignore``, unless the original's result may be lost."""
-        self._restore_earlier_result()
-        is_result_missing = results.is_missing(self.task) if discard.result_age else False
-        return duplicates.reconsider(discard, is_result_missing) or canvas.discard(self.task, key, discard)
+    def _mind_earlier_result(self, key: str, attempt: Attempt, refusal: Discard | Drop) -> Refusal | None:
+        """Stop a duplicate of a finished message by raising ``Ignore``. Returns None if it must run after all."""
+        decision: Refusal | None = refusal
+        if isinstance(refusal, Discard):
+            self._restore_earlier_result()
+            decision = duplicates.reconsider(refusal, results.is_missing(self.task) if refusal.result_age else False)
+        elif attempt.arrival is Arrival.REDELIVERED and results.final_result(self.task, attempt.call_id):
+            # The call has run, and only its acknowledgement was lost. A drop would revoke what follows it.
+            decision = Discard("finished", attempt.task_id)
+        if isinstance(decision, Discard):
+            canvas.discard(self.task, key, decision)
+        return decision
 
     def _act_on(self, key: str, answer: Answer) -> bool:
         match answer:
@@ -171,7 +203,7 @@ class Execution:
         dropped = canvas.announce_drop(task, None if self.is_direct else str(task.request.id), key, refusal)
         if options_of(task).returns_none:
             return False
-        if self._is_message():
+        if self.is_message:
             canvas.end_as_revoked(task, task.request, dropped)
         # For an eager call, `LockedTask.apply` turns the Ignore into a REVOKED result.
         raise as_error(key, refusal) if self.is_direct else Ignore(dropped)
@@ -185,3 +217,8 @@ class Execution:
 def running_execution(task: CeleryTask) -> Execution:
     """Return the innermost running execution of a task, or else an idle one that holds nothing."""
     return next((execution for execution in running.get() if execution.task is task), None) or Execution(task)
+
+
+def time_limit_of_caller() -> AbstractContextManager[None]:
+    """Keep store operations that may be left undone, or done later, from using up a running task's time limit."""
+    return next((each.time_limit for each in running.get() if each.is_message), NO_LIMIT).after_body()

@@ -1,16 +1,22 @@
 """What a message tells the rules, and what a deferred call carries with it in its headers."""
 
 import json
+from collections.abc import Callable
 from datetime import datetime
-from typing import TypedDict
+from typing import Any, TypedDict, TypeVar
 
 from celery.app.task import Context
+from dateutil.parser import isoparse
 
-from celery_dblock.beat.headers import CATCHUP, SLOT
+from celery_dblock.beat.headers import CATCHUP, ENTRY, SLOT, TOKEN
+from celery_dblock.errors import ConfigurationError
 from celery_dblock.policy.model import Arrival, Attempt, Turn
-from celery_dblock.tasks import CeleryTask
+from celery_dblock.policy.record import USUAL_ORIGIN, Origin
+from celery_dblock.tasks import CeleryTask, results
 from celery_dblock.tasks.options import Options
 from celery_dblock.util.units import to_moment
+
+T = TypeVar("T")
 
 NOTES = "dblock_notes"
 """The header that holds a waiting call's `Notes`, as JSON."""
@@ -45,27 +51,49 @@ def attempt_of(task: CeleryTask, request: Context, options: Options, notes: Note
         joined_burst=notes.get("noted", False),
         waits_in_broker=not request.is_eager,
         turn=Turn(*turn) if (turn := notes.get("turn")) else None,
+        leaves_trace=leaves_trace(task, options) and not request.is_eager,
+        origin=origin_of(task, options, has_result=not (options.unique is True and results.is_not_stored(task))),
     )
+
+
+def leaves_trace(task: CeleryTask, options: Options) -> bool:
+    """Whether the record must tell if a message has started. It cannot if the task may run without its lock."""
+    return task.acks_late and options.on_conflict != "defer" and options.on_store_error != "run"
+
+
+def origin_of(task: CeleryTask, options: Options, has_result: bool) -> Origin:
+    name = None if options.keys.lock_name == task.name else task.name
+    return USUAL_ORIGIN if has_result and not name else Origin(name, has_result)
 
 
 def _arrival(task: CeleryTask, request: Context, notes: Notes) -> Arrival:
     if request.retries:
         return Arrival.RETRY
-    # Without acks_late, a message is acknowledged before it starts. So one that the broker hands back never has.
-    if task.acks_late and was_redelivered(request):
-        return Arrival.REDELIVERED
     if request.headers and SLOT in request.headers and request.headers.get(CATCHUP) == "all":
         return Arrival.CATCH_UP
-    return Arrival.DEFERRED_REPEAT if notes.get("resumed") else Arrival.FIRST
+    if notes.get("resumed"):
+        return Arrival.DEFERRED_REPEAT
+    # Without acks_late, a message is acknowledged before it starts. So one that the broker hands back never has.
+    return Arrival.REDELIVERED if task.acks_late and was_redelivered(request) else Arrival.FIRST
 
 
 def notes_of(attempt: Attempt, outages: int) -> Notes:
     return Notes(resumed=attempt.is_repeat, noted=attempt.joined_burst, turn=attempt.turn, outages=outages)
 
 
+def unnest(message_headers: dict[str, Any]) -> None:
+    """Make our headers show in ``request.headers``, although the message has a header that is named "headers".
+
+    Tracing libraries add one, and Celery then takes it for all of the custom headers. The user's own are moved too, or
+    a deferral would lose them.
+    """
+    if (nested := message_headers.get("headers")) is not None:
+        custom = Context(message_headers, headers=None).headers or {}
+        message_headers["headers"] = {**(nested if isinstance(nested, dict) else {"headers": nested}), **custom}
+
+
 def read_notes(request: Context) -> Notes:
-    notes: Notes = json.loads(request.headers[NOTES]) if request.headers and NOTES in request.headers else {}
-    return notes
+    return _read(request, NOTES, _parse_notes, "the JSON that a deferral writes") or {}
 
 
 def take_notes(request: Context) -> Notes:
@@ -77,8 +105,15 @@ def take_notes(request: Context) -> Notes:
 
 
 def slot_of(request: Context) -> int | None:
-    headers = request.headers or {}
-    return to_moment(datetime.fromisoformat(headers[SLOT])) if SLOT in headers else None
+    return _read(request, SLOT, _parse_slot, "an ISO 8601 time with a zone, such as 2030-01-31T09:00Z")
+
+
+def claim_of(request: Context) -> tuple[str, str]:
+    """Return the entry and the token of a slot's message."""
+    entry, token = (_read(request, name, _parse_text, "text") for name in (ENTRY, TOKEN))
+    if entry is None or token is None or slot_of(request) is None:
+        raise ConfigurationError(f"The header {TOKEN} needs {ENTRY} and {SLOT} beside it: let beat set all three")
+    return entry, token
 
 
 def was_deferred(request: Context) -> bool:
@@ -87,3 +122,31 @@ def was_deferred(request: Context) -> bool:
 
 def was_redelivered(request: Context) -> bool:
     return bool(request.delivery_info and request.delivery_info.get("redelivered"))
+
+
+def _read(request: Context, name: str, parse: Callable[[Any], T], wanted: str) -> T | None:
+    if not request.headers or (value := request.headers.get(name)) is None:
+        return None
+    try:
+        return parse(value)
+    except (AttributeError, OverflowError, RecursionError, TypeError, ValueError):
+        problem = f"The header {name}={value!r:.100} is not valid"
+        raise ConfigurationError(f"{problem}: remove it, or give {wanted}") from None
+
+
+def _parse_notes(text: str) -> Notes:
+    notes: Notes = json.loads(text)
+    numbers = [notes.get("outages", 0), *Turn(*notes.get("turn") or (0, 0, 0))]
+    if not all(type(number) is int and 0 <= number < 2**62 for number in numbers):
+        raise ValueError
+    return notes
+
+
+def _parse_slot(value: str | datetime) -> int:
+    return to_moment(value if isinstance(value, datetime) else isoparse(value.strip().upper()))
+
+
+def _parse_text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError
+    return value

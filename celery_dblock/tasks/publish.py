@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -10,15 +11,16 @@ from celery import uuid
 from celery_dblock.beat.headers import SLOT
 from celery_dblock.errors import StoreUnavailable
 from celery_dblock.locks.acquisition import as_error
-from celery_dblock.locks.records import change_later, change_lock
-from celery_dblock.policy import debounce, marks, unique
+from celery_dblock.locks.records import change_lock, change_soon
+from celery_dblock.policy import debounce, duplicates, marks, unique
 from celery_dblock.policy.model import Drop, Submission
-from celery_dblock.policy.record import Burst
+from celery_dblock.policy.record import LockRecord
 from celery_dblock.stores.connect import store_for
 from celery_dblock.tasks import Args, CeleryTask, Kwargs, deferral, headers, results
-from celery_dblock.tasks.execution import running, running_execution
+from celery_dblock.tasks.execution import running, running_execution, time_limit_of_caller
 from celery_dblock.tasks.options import options_of
-from celery_dblock.util.broker import confirming_producer
+from celery_dblock.telemetry import logs
+from celery_dblock.util.broker import Unconfirmed, confirmed
 from celery_dblock.util.units import SECOND
 
 Send = Callable[..., object]
@@ -35,9 +37,23 @@ def publish(task: CeleryTask, send: Send, args: Args, kwargs: Kwargs, given: Sen
         running_execution(task).was_resent = True
     # A retry must be confirmed. Once the attempt before it has finished, no duplicate makes up for one that is lost.
     if given.get("retries") and not given["producer"]:
-        with confirming_producer(task.app) as producer:
-            return _mark_and_send(task, send, args, kwargs, given | {"producer": producer})
+        return _send_retry(task, send, args, kwargs, given)
     return _mark_and_send(task, send, args, kwargs, given)
+
+
+def _send_retry(task: CeleryTask, send: Send, args: Args, kwargs: Kwargs, given: SendOptions) -> object:
+    """Send until the broker confirms. Giving up would end the call, and this process has the only copy of the retry."""
+    tries = 0
+    while True:
+        try:
+            with confirmed(task.app, given, tries) as options:
+                return _mark_and_send(task, send, args, kwargs, options)
+        except Unconfirmed as error:
+            problem = f"Cannot send a retry of {task.name}, and will keep trying: {error}"
+            logs.log_trouble(f"retry {task.name}", logging.WARNING, "retry_failed", problem, task=task.name)
+            key = options_of(task).keys(args, kwargs)
+            change_soon(store_for(task.app), key, duplicates.note_resend, str(given["task_id"]))
+            tries += 1
 
 
 def _is_the_running_attempt(task: CeleryTask, given: SendOptions) -> bool:
@@ -55,24 +71,43 @@ def _mark_and_send(task: CeleryTask, send: Send, args: Args, kwargs: Kwargs, giv
         return send(**given)
 
     store, key = store_for(task.app), options.keys(args, kwargs)
-    task_id, may_merge = given["task_id"] or uuid(), _may_merge(task, key, given)
-    call = Submission(options.limits, str(task_id), _countdown(task, given), may_merge, options.on_conflict)
-    given["task_id"], burst_before = task_id, None
-    with contextlib.suppress(StoreUnavailable):
+    call, supersedes = _submission(task, key, given), False
+    given["task_id"] = given["task_id"] or call.task_id
+    with contextlib.suppress(StoreUnavailable), time_limit_of_caller():
         if options.limits.debounce:
-            wait, burst_before = change_lock(store, key, debounce.join_burst, call)
+            wait, supersedes = change_lock(store, key, debounce.join_burst, call)
             given["headers"] = {**(given.get("headers") or {}), headers.NOTES: json.dumps(headers.Notes(noted=True))}
             if wait > call.countdown:
                 given.update(eta=None, countdown=deferral.countdown(task, min(wait, call.limits.max_delay) / SECOND))
         elif earlier := _enqueue(task, key, call):
-            if options.unique == "raise":
+            if call.raises:
                 raise as_error(key, earlier)
             return task.AsyncResult(str(earlier.holder))
     try:
-        return send(**given)
-    except BaseException as error:
-        _undo(task, key, call, burst_before, error)
+        result = send(**given)
+    except Unconfirmed:
         raise
+    except BaseException as error:
+        _undo(task, key, call, error)
+        raise
+    if supersedes:
+        with time_limit_of_caller():
+            change_soon(store, key, debounce.note_sent, call.task_id)
+    return result
+
+
+def _submission(task: CeleryTask, key: str, given: SendOptions) -> Submission:
+    options = options_of(task)
+    has_result = options.unique is not True or task.ignore_result or not given.get("ignore_result")
+    return Submission(
+        options.limits,
+        str(given["task_id"] or uuid()),
+        _countdown(task, given),
+        _may_merge(task, key, given),
+        options.on_conflict,
+        raises=options.unique == "raise",
+        origin=headers.origin_of(task, options, has_result),
+    )
 
 
 def _may_merge(task: CeleryTask, key: str, given: SendOptions) -> bool:
@@ -88,16 +123,21 @@ def _enqueue(task: CeleryTask, key: str, call: Submission) -> Drop | None:
     # The earlier call may have been revoked, and a worker that holds it for its ETA may not remove its mark until then.
     if earlier and earlier.reason == "queued" and results.final_result(task, str(earlier.holder)):
         change_lock(store, key, marks.remove, str(earlier.holder))
-        return change_lock(store, key, unique.enqueue, call)
+        earlier = change_lock(store, key, unique.enqueue, call)
+    # An interval can outlast its call's result, and nobody could get that any more. Send this call, so that it ends.
+    if earlier and earlier.reason == "interval" and not call.raises and results.is_unknown(task, str(earlier.holder)):
+        return change_lock(store, key, unique.enqueue, call._replace(may_merge=False))
     return earlier
 
 
-def _undo(task: CeleryTask, key: str, call: Submission, burst_before: Burst | None, error: BaseException) -> None:
+def _undo(task: CeleryTask, key: str, call: Submission, error: BaseException) -> None:
     """Remove the marks of a call whose publish has failed."""
-    try:
-        change_lock(store_for(task.app), key, marks.remove, call.task_id, burst_before)
-    except StoreUnavailable:
-        change_later(store_for(task.app), key, marks.remove, call.task_id, burst_before)
+
+    def withdraw(record: LockRecord, now: int) -> None:
+        debounce.withdraw(record, now, call.task_id)
+        marks.remove(record, now, call.task_id)
+
+    change_soon(store_for(task.app), key, withdraw)
     # Other callers may have been given this id, so end it. An error from the backend must not hide the broker's.
     if options_of(task).unique is True and call.may_merge and isinstance(error, Exception):
         with contextlib.suppress(Exception):

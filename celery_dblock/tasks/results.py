@@ -18,6 +18,13 @@ def is_ignored(task: CeleryTask) -> bool:
     return bool(task.ignore_result if own is None else own)
 
 
+def is_not_stored(task: CeleryTask) -> bool:
+    """Whether ``get()`` on the current call's id would never return, although it does for the task's usual calls."""
+    if task.request.is_eager and not task.store_eager_result:
+        return not task.ignore_result
+    return is_ignored(task) and not task.ignore_result
+
+
 def stores_errors(task: CeleryTask) -> bool:
     return task.store_errors_even_if_ignored or not is_ignored(task)
 
@@ -34,6 +41,12 @@ def is_missing(task: CeleryTask) -> bool | None:
         return False
     meta = _look_up(task, task.request.get("id"))
     return None if meta is None else meta["status"] not in states.READY_STATES
+
+
+def is_unknown(task: CeleryTask, task_id: str) -> bool:
+    """Whether the backend has nothing for a call that should have left a result, as after that has expired."""
+    meta = None if task.ignore_result else _look_up(task, task_id)
+    return meta is not None and meta["status"] == states.PENDING
 
 
 def restore(task: CeleryTask, meta: Meta) -> None:

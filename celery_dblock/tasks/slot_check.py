@@ -9,23 +9,24 @@ from celery.app.task import Context
 from celery.exceptions import Ignore
 
 from celery_dblock.beat import ledger
-from celery_dblock.beat.headers import ENTRY, TOKEN
+from celery_dblock.beat.headers import TOKEN
 from celery_dblock.errors import ConfigurationError, StoreUnavailable
 from celery_dblock.policy.model import Refusal
 from celery_dblock.stores.connect import store_for
 from celery_dblock.stores.rules import as_rule
 from celery_dblock.tasks import CeleryTask, canvas, deferral, headers
+from celery_dblock.tasks.time_limits import TimeLimit
 from celery_dblock.telemetry import logs
 
 
-def check(task: CeleryTask, on_store_error: str | None = None) -> None:
+def check(task: CeleryTask, on_store_error: str | None = None, limit: TimeLimit | None = None) -> None:
     """Return if the current message may run, and otherwise raise. A retry passes, since its first attempt did."""
     request = task.request
     if not request.headers or TOKEN not in request.headers or request.retries:
         return
-    entry, token = request.headers[ENTRY], request.headers[TOKEN]
+    (entry, token), notes = headers.claim_of(request), headers.read_notes(request)
     try:
-        is_first = _ask_ledger(task, entry, token, on_store_error)
+        is_first = _ask_ledger(task, entry, token, notes, on_store_error, limit or TimeLimit.starting_now(task))
     except ConfigurationError as error:
         _warn(entry, str(error))
         return
@@ -39,18 +40,22 @@ def check(task: CeleryTask, on_store_error: str | None = None) -> None:
         raise Ignore
 
 
-def _ask_ledger(task: CeleryTask, entry: str, token: str, on_store_error: str | None) -> bool | None:
-    store, slot, notes = store_for(task.app), headers.slot_of(task.request) or 0, headers.read_notes(task.request)
+def _ask_ledger(
+    task: CeleryTask, entry: str, token: str, notes: headers.Notes, on_store_error: str | None, limit: TimeLimit
+) -> bool | None:
+    store = store_for(task.app)
+    rule = as_rule(ledger.Ledger, ledger.accept_message, headers.slot_of(task.request) or 0, token)
     while True:
         try:
-            return store.update(ledger.key_of(entry), as_rule(ledger.Ledger, ledger.accept_message, slot, token))[0]
+            with limit.before_body(notes.get("outages", 0)):
+                return store.update(ledger.key_of(entry), rule)[0]
         except StoreUnavailable as error:
             choice = deferral.outage_choice(error, on_store_error or store.settings.on_store_error)
             if choice == "fail":
                 raise
             if choice == "run":
                 return True
-            deferral.defer(task, entry, error, notes)
+            deferral.defer(task, entry, error, notes, is_lock=False)
 
 
 def _warn(entry: str, cause: str) -> None:

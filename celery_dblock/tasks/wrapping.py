@@ -1,9 +1,10 @@
 """Puts `execute` around a locked task's outermost ``__call__``, so that no base class or override can bypass it."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from celery import Task, signals
 from celery.app.task import Context
@@ -14,8 +15,21 @@ from celery_dblock.tasks.execution import Execution, execute
 
 Method = Callable[..., object]
 
-_executions: "WeakKeyDictionary[Context, Execution]" = WeakKeyDictionary()
-"""The execution of each request that is being handled, so that all of Celery's hooks for a call find the same one."""
+
+@dataclass(eq=False)
+class _Call:
+    """A request alone does not identify a call: celery-aio-pool uses two for each, and one of them for every call."""
+
+    delivery: object
+    """The request's ``delivery_info``, which is a new object for each message."""
+    execution: Execution
+
+
+_calls: "WeakValueDictionary[int, _Call]" = WeakValueDictionary()
+"""Each call that is being handled, by the id of its delivery, so that all of Celery's hooks find the same execution."""
+
+_owners: "WeakKeyDictionary[Context, _Call]" = WeakKeyDictionary()
+"""Keeps a call for as long as its request exists."""
 
 
 def wrap(cls: type[CeleryTask]) -> None:
@@ -52,13 +66,16 @@ def _wrap_call(cls: type[CeleryTask]) -> None:
         # Celery's tracer also goes straight to `run`, for a task that has no __call__ of its own.
         body = partial(inner, task) if is_overridden or execution.is_direct else task.run
         try:
-            return execute(execution, body, args, kwargs)
+            result = execute(execution, body, args, kwargs)
         except BaseException as error:
             if execution.may_run or not isinstance(error, Ignore):
                 execution.release_if_interrupted()
                 raise
             # Celery formats each frame of the traceback twice, and shows none. That is most of a refusal's cost.
             raise error.with_traceback(None) from None
+        if execution.is_suspended:
+            signals.task_postrun.connect(_on_postrun)
+        return result
 
     _install(cls, "__call__", __call__)
     cls._dblock_locking_class = cls  # type: ignore[attr-defined]
@@ -78,7 +95,19 @@ def _wrap_before_start(cls: type[CeleryTask]) -> None:
 
 
 def _execution_of(task: CeleryTask, request: Context) -> Execution:
-    return _executions.setdefault(request, Execution(task))
+    if execution := _known_execution(request):
+        return execution
+    _owners[request] = _calls[_id_of(request)] = call = _Call(request.delivery_info, Execution(task))
+    return call.execution
+
+
+def _known_execution(request: Context) -> Execution | None:
+    return call.execution if (call := _calls.get(_id_of(request))) else None
+
+
+def _id_of(request: Context) -> int:
+    """A request that was pushed by hand may have no delivery."""
+    return id(request.delivery_info or request)
 
 
 def _on_prerun(task: CeleryTask, **_: object) -> None:
@@ -89,13 +118,13 @@ def _on_prerun(task: CeleryTask, **_: object) -> None:
 
 
 def _on_retry(request: Context, **_: object) -> None:
-    if (execution := _executions.get(request)) and execution.was_called:
+    if (execution := _known_execution(request)) and execution.was_called:
         execution.release_after_retry()
 
 
 def _on_postrun(task: CeleryTask, **_: object) -> None:
-    """If the user's ``before_start`` raised, Celery never called the task, and the lock is still held."""
-    if execution := _executions.get(task.request):
+    """The lock is still held if the user's ``before_start`` raised, or if nothing ran a message's suspended body."""
+    if (execution := _known_execution(task.request)) and (execution.is_message or not execution.is_suspended):
         execution.release_if_interrupted()
 
 

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from celery_dblock import signals
+from celery_dblock.errors import Contended
 from celery_dblock.util.text import printable
 
 logger = logging.getLogger("celery_dblock")
@@ -113,7 +114,9 @@ def _slot_missed(sender: object, entry: str, slot: datetime, **fields: Any) -> N
 
 
 def _store_failed(store: str, error: Exception, **_: object) -> None:
-    log_trouble(store, logging.WARNING, "store_failed", str(error), store=store, error=error)
+    # Crowding has a topic of its own, so that it cannot hide the line about an outage.
+    topic = f"crowded {store}" if isinstance(error, Contended) else store
+    log_trouble(topic, logging.WARNING, "store_failed", str(error), store=store, error=error)
 
 
 def _store_recovered(store: str, **_: object) -> None:

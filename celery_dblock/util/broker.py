@@ -1,13 +1,21 @@
 """Publishes with RabbitMQ's confirms, for messages that would otherwise be lost without a trace.
 
-Without confirms, a publish to RabbitMQ succeeds even if the message never arrives. The wait for a confirm has no
-deadline, because if we gave up and sent the message again, a broker that was only slow would deliver both.
+Without confirms, a publish to RabbitMQ succeeds even if the message never arrives. With them, it waits for as long as
+an alarm blocks the broker's publishers. So the wait has a deadline, after which the message may or may not arrive.
 """
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
 from celery import Celery
-from kombu import Connection, Producer, pools
+from kombu import Connection, pools
+
+CONFIRM_TIMEOUT = 10.0
+
+
+class Unconfirmed(Exception):
+    """The broker has not confirmed a message in time. It may still deliver it."""
 
 
 def confirming_connection(app: Celery) -> Connection:
@@ -18,12 +26,32 @@ def confirming_connection(app: Celery) -> Connection:
     return connection
 
 
-def confirming_producer(app: Celery) -> AbstractContextManager[Producer | None]:
-    """Lend a producer that waits for confirms. It is None if the app's own producers already do, or need not."""
+@contextmanager
+def confirmed(app: Celery, options: Mapping[str, Any], tries: int = 0) -> Iterator[dict[str, Any]]:
+    """Yield the options for ``apply_async`` with more that make it wait for a confirm, or raise `Unconfirmed`.
+
+    The wait doubles with each of the earlier `tries`, so that a long alarm piles up few copies of a message.
+    """
     # Use the app's pool first. That applies broker_pool_limit to every pool, which fails for one that is in use.
-    if not _lacks_confirms(app.pool.connection):  # type: ignore[attr-defined]
-        return nullcontext()
-    return pools.producers[confirming_connection(app)].acquire(block=True)  # type: ignore[no-any-return]
+    if app.pool.connection.transport.driver_type != "amqp":  # type: ignore[attr-defined]
+        yield dict(options)
+        return
+    timeout = CONFIRM_TIMEOUT * 2 ** min(tries, 5)
+    unconfirmed = Unconfirmed(f"RabbitMQ has not confirmed a message in {timeout:g} s, as happens in an alarm")
+
+    def stop_after_timeout(error: Exception, interval: float) -> None:
+        """kombu has closed the connection, and would now send the message again without telling anybody."""
+        if isinstance(error, TimeoutError):
+            raise unconfirmed
+
+    policy = {**(options.get("retry_policy") or {}), "errback": stop_after_timeout}
+    with pools.producers[confirming_connection(app)].acquire(block=True) as producer:
+        try:
+            yield {**options, "producer": producer, "timeout": timeout, "retry_policy": policy}
+        except TimeoutError:
+            # The app has turned publish retries off. A late confirm must not be taken for that of the next message.
+            producer.connection.collect()
+            raise unconfirmed from None
 
 
 def _lacks_confirms(connection: Connection) -> bool:

@@ -10,12 +10,15 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent import futures
-from typing import Any, ClassVar, TypeVar
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 Job = Callable[[], object]
 
 _logger = logging.getLogger("celery_dblock")
+
+_is_runner: ContextVar[bool] = ContextVar("dblock_is_runner", default=False)
 
 _STUCK_AFTER = 0.05
 """If due jobs have waited this long for a thread, the timer starts another."""
@@ -75,13 +78,15 @@ class Timer:
     Most jobs are cancelled long before they are due, so scheduling and cancelling avoid waking a thread.
     """
 
-    runner_ids: ClassVar[set[int]] = set()
-    """The threads that run the jobs of any timer."""
-
     def __init__(self, most_runners: int) -> None:
         self._most_runners = most_runners
         self._reset()
         register_at_fork(before=self._pause_for_fork, after_in_parent=self._resume, after_in_child=self._reset)
+
+    @staticmethod
+    def is_running_a_job() -> bool:
+        """Whether the current thread belongs to a timer."""
+        return _is_runner.get()
 
     def _reset(self) -> None:
         self._jobs: dict[Job, float] = {}
@@ -144,7 +149,8 @@ class Timer:
             native("_thread", "start_new_thread")(self._run_jobs, ())
 
     def _run_jobs(self) -> None:
-        self.runner_ids.add(me := native("_thread", "get_ident")())
+        _is_runner.set(True)
+        me = native("_thread", "get_ident")()
         if "gevent.monkey" in sys.modules:
             # Keep gevent's loop busy, or it takes a wait for another thread's lock for a deadlock, and raises.
             sys.modules["gevent"].get_hub().loop.timer(0.1, 0.1).start(lambda: None)
@@ -162,8 +168,6 @@ class Timer:
             del job
 
 
-register_at_fork(after_in_child=Timer.runner_ids.clear)
-
 heartbeat = Timer(most_runners=16)
 """Renews leases. It has no other jobs, so that nothing delays a renewal."""
 
@@ -173,6 +177,9 @@ background_jobs = Timer(most_runners=2)
 In an outage these jobs pile up, and each keeps connecting, which can take 70 ms of CPU a time. With more threads, a
 host gets too busy to connect within the deadline, and stays so when the store is back.
 """
+
+probes = Timer(most_runners=2)
+"""Watches for the return of stores that are down."""
 
 watchdog = Timer(most_runners=1)
 """Cuts connections that have gone silent. It is a timer of its own, because it rescues the other timers' jobs."""

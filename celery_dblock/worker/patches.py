@@ -63,12 +63,16 @@ def _lock_if_annotated(cls: type[CeleryTask]) -> None:
 
 
 def _on_worker_init(sender: WorkController, **_: object) -> None:
+    from celery import concurrency
+
+    from celery_dblock.tasks import time_limits
     from celery_dblock.worker import bootstep
 
     lock_annotated_tasks(app := sender.app)
     if bootstep.uses_dblock(app):
         app.steps["worker"].add(bootstep.Checks)
-        _extend_requests(app)
+        time_limits.worker_limits = (sender.time_limit, sender.soft_time_limit)  # type: ignore[attr-defined]
+        _extend_requests(app, concurrency.get_implementation(sender.pool_cls))  # type: ignore[attr-defined]
         _check_slots_of_plain_tasks(app)
     else:
         signals.task_received.connect(_patch_for_a_slot)
@@ -83,12 +87,15 @@ def _on_child_init(sender: str | None, **_: object) -> None:
         _patch_child(sender)
 
 
-def _extend_requests(app: Celery) -> None:
-    """Patch: each task's ``Request`` class. Only its methods hear that a child was killed, and can send events."""
+def _extend_requests(app: Celery, pool: type) -> None:
+    """Patch: each task's ``Request`` class.
+
+    Only its methods hear that a child was killed, can send events, and see the headers before any of a task's hooks do.
+    """
     from celery_dblock.worker.request import extended, on_revoked
 
     for task in app.tasks.values():
-        task.Request = extended(symbol_by_name(task.Request))  # type: ignore[assignment]
+        task.Request = extended(symbol_by_name(task.Request), pool)  # type: ignore[assignment]
     signals.task_revoked.connect(on_revoked)
 
 
@@ -136,13 +143,14 @@ def _patch_for_a_slot(sender: Consumer, request: Request, **_: object) -> None:
     from celery.concurrency import prefork
 
     from celery_dblock.beat.headers import TOKEN
-    from celery_dblock.worker.request import extended
+    from celery_dblock.worker.request import extended, unnest_ours
 
+    unnest_ours(request)
     headers = request.request_dict.get("headers") or request.request_dict
     if TOKEN in headers and _check_slots_of_plain_tasks(sender.app):
-        _extend_requests(sender.app)
+        _extend_requests(sender.app, type(sender.pool))
         sender.update_strategies()
-        request.__class__ = extended(type(request))  # type: ignore[arg-type]
+        request.__class__ = extended(type(request), type(sender.pool))  # type: ignore[arg-type]
     if TOKEN in headers and isinstance(sender.pool, prefork.TaskPool):
         headers[TOKEN] = token = _PatchingToken(headers[TOKEN])
         token.hostname = request.hostname

@@ -8,6 +8,7 @@ from typing import Any
 
 from billiard.einfo import ExceptionInfo
 from celery.app.task import Context
+from celery.concurrency import prefork
 from celery.exceptions import Ignore, TaskRevokedError
 from celery.worker.request import Request
 
@@ -26,6 +27,13 @@ _EXIT_TIMEOUT = 60.0
 
 class LockReleasingRequest(Request):
     """Releases the lock of a child that dies, and sends the events of calls that a child dropped or deferred."""
+
+    has_child = False
+    """Whether the pool runs tasks in child processes. In a green pool, ``worker_pid`` names a greenlet."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        unnest_ours(self)
 
     def on_failure(self, exc_info: ExceptionInfo, send_failed_event: bool = True, return_ok: bool = False) -> None:
         # A child that has returned a failure has released its own lock.
@@ -53,9 +61,17 @@ class LockReleasingRequest(Request):
 
 
 @functools.cache
-def extended(base: type[Request]) -> type[Request]:
+def extended(base: type[Request], pool: type) -> type[Request]:
     """Put our methods in front of those of a task's own ``Request`` class."""
-    return base if issubclass(base, LockReleasingRequest) else type("Request", (LockReleasingRequest, base), {})
+    bases = (base,) if issubclass(base, LockReleasingRequest) else (LockReleasingRequest, base)
+    return type("Request", bases, {"has_child": issubclass(pool, prefork.TaskPool)})
+
+
+def unnest_ours(request: Request) -> None:
+    """Undo what tracing libraries do to the headers, but leave a call that is none of our business as it is."""
+    message = request.request_dict
+    if "headers" in message and (locking_class(request.task) or any(name.startswith("dblock_") for name in message)):
+        headers.unnest(message)
 
 
 def on_revoked(sender: CeleryTask, request: Context, expired: bool, **_: object) -> None:
@@ -65,16 +81,17 @@ def on_revoked(sender: CeleryTask, request: Context, expired: bool, **_: object)
         canvas.end_workflow(sender, request, TaskRevokedError("expired" if expired else "revoked"))
 
 
-def _release_when_exited(request: Request) -> None:
+def _release_when_exited(request: LockReleasingRequest) -> None:
     """Celery may call its hooks while the child is still running the task. The lock must last until it has exited."""
     pid, task = int(request.worker_pid or 0), request.task
-    if not pid or pid == os.getpid() or (key := _key(task, request)) is None:
+    if not (pid and request.has_child) or (key := _key(task, request)) is None:
         return
     give_up = time.monotonic() + _EXIT_TIMEOUT
 
     def release_if_exited() -> NativeEvent | None:
         if _has_exited(pid):
-            return change_later(store_for(task.app), key, concurrency.release_dead_process, str(request.id), HOST, pid)
+            holder = (str(request.id), HOST, pid, headers.leaves_trace(task, options_of(task)))
+            return change_later(store_for(task.app), key, concurrency.release_dead_process, *holder)
         if time.monotonic() < give_up:
             background_jobs.schedule(release_if_exited, time.monotonic() + 0.05)
         return None

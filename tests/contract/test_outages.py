@@ -14,8 +14,10 @@ from celery_dblock.locks import acquisition
 from celery_dblock.locks.records import change_later
 from celery_dblock.policy import inspection
 from celery_dblock.policy.model import Attempt, Limits
+from celery_dblock.stores import pruning
 from celery_dblock.stores.connect import store_for
-from celery_dblock.util.threads import heartbeat
+from celery_dblock.util.threads import Timer, heartbeat
+from celery_dblock.util.units import SECOND
 from tests.support.processes import free_port, wait_for
 from tests.support.proxy import WRITE
 
@@ -199,3 +201,33 @@ def test_a_lasting_outage_is_logged_once_and_so_is_its_end(linked, caplog, heard
         "store_recovered",
     ]
     assert len([failure for failure in failures if failure["store"] == label]) >= 3
+
+
+@pytest.mark.parametrize("mode", ["refuse", "silent"])
+def test_once_a_store_is_known_to_be_down_calls_leave_it_to_the_probe(mode, linked, heard):
+    link, app, _ = linked("redis", dblock_timeout=1)
+    store, tried, recoveries = store_for(app), [], heard("store_recovered")
+    link.cut()
+    link.mode = mode
+    wait_for(lambda: not answers(app) and store._retrier.outage.cause)
+    connect = store.backend.connect
+    store.backend.connect = lambda deadline: tried.append(Timer.is_running_a_job()) or connect(deadline)
+    assert [answers(app) for _ in range(5)] == [None] * 5
+    assert wait_for(lambda: tried) and all(tried)
+    link.mend()
+    wait_for(lambda: recoveries, "the probe to notice by itself")
+    assert answers(app)
+
+
+def test_pruning_says_nothing_of_a_store_that_has_gone_away(linked, monkeypatch, heard):
+    monkeypatch.setattr(pruning, "EVERY", SECOND // 10)
+    link, app, _ = linked("postgresql", dblock_timeout=1)
+    backend, tried = store_for(app).backend, []
+    connect = backend.connect
+    backend.connect = lambda deadline: tried.append(deadline) or connect(deadline)
+    # A round that was under way may still report its failure.
+    link.break_link()
+    wait_for(lambda: len(set(tried)) > 2)
+    failures = heard("store_failed")
+    wait_for(lambda: len(set(tried)) > 6)
+    assert failures == []

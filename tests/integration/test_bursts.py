@@ -1,13 +1,15 @@
 """Coalescing, unique calls and debouncing."""
 
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import celery
 import pytest
 from celery.exceptions import TaskRevokedError
 from kombu.exceptions import OperationalError
 
-from celery_dblock import LockBusy, TaskDropped
+from celery_dblock import LockBusy, TaskDropped, lock
 from celery_dblock.util.units import SECOND
 from tests.support.processes import free_port, wait_for
 from tests.support.project import job
@@ -19,6 +21,8 @@ SOURCE = (
     + job("raising", lock_unique="raise", **BY_KEY)
     + job("spaced", lock_unique=True, lock_interval=600, **BY_KEY)
     + job("both", lock_unique=True, lock_on_conflict="coalesce", **BY_KEY)
+    + job("credit", lock_name="account", lock_unique=True, lock_on_conflict="defer", **BY_KEY)
+    + job("debit", lock_name="account", lock_unique=True, lock_on_conflict="defer", **BY_KEY)
     + job("debounced", lock_debounce=2, **BY_KEY)
     + job("bounded", lock_debounce=5, lock_debounce_max=5, **BY_KEY)
     + """
@@ -182,3 +186,58 @@ def test_a_unique_call_that_ran_through_an_outage_blocks_no_later_one(project, p
     p.wait("end")
     link.mend()
     assert wait_for(lambda: p.job.delay().id != first.id)
+
+
+def test_the_last_call_that_was_sent_runs_although_two_later_publishes_fail(project):
+    p = project(SOURCE)
+    sent, send, joined, failed = p.debounced.delay(value="A"), p.app.send_task, threading.Event(), threading.Event()
+
+    def failing(name, args, kwargs, **_):
+        # B and C have both joined the burst before B's publish fails, and then C's.
+        if kwargs["value"] == "B":
+            calls.append(threads.submit(p.debounced.delay, value="C"))
+            joined.wait(60)
+        else:
+            joined.set()
+            failed.wait(60)
+        raise OperationalError
+
+    p.app.send_task, calls = failing, []
+    with ThreadPoolExecutor() as threads:
+        with pytest.raises(OperationalError):
+            p.debounced.delay(value="B")
+        failed.set()
+    assert isinstance(calls[0].exception(), OperationalError)
+    p.app.send_task = send
+    p.worker()
+    assert sent.get(timeout=60) == "A"
+
+
+def test_no_caller_is_given_the_id_of_a_call_that_leaves_no_result(p):
+    with ThreadPoolExecutor() as threads:
+        threads.submit(p.spaced.apply, ["eager"], {"gate": "eager"})
+        p.wait("start", key="eager")
+        during = p.spaced.delay("eager")
+        p.journal.open("eager")
+    assert ends([during]) == ends([p.spaced.delay("eager")]) == [TaskDropped]
+
+    ignored = p.unique.apply_async(["ignored"], countdown=600, ignore_result=True)
+    assert p.unique.delay("ignored", value=1).get(timeout=60) == 1
+    assert p.unique.apply_async(["ignored"], ignore_result=True).id == ignored.id
+
+    expired = p.spaced.delay("expired")
+    expired.get(timeout=60)
+    expired.forget()
+    assert ends([p.spaced.delay("expired")]) == [TaskDropped]
+
+
+def test_only_calls_of_one_task_merge(p):
+    finish = p.hold(p.credit, "a", value="credit")
+    debits = [p.debit.delay("a", value="debit") for _ in range(2)]
+    assert p.credit.delay("a").id == finish.id
+    assert (finish(), debits[0].get(timeout=60), debits[1].id) == ("credit", "debit", debits[0].id)
+
+
+def test_raise_sees_a_holder_that_is_no_message(p):
+    with lock("raising:outside", app=p.app), pytest.raises(LockBusy, match="the lock is held"):
+        p.raising.delay("outside")

@@ -2,6 +2,7 @@
 
 import contextlib
 import sqlite3
+import time
 
 import pytest
 
@@ -62,3 +63,26 @@ def test_each_choice_for_an_outage_is_followed(project, proxy):
     link.mend()
     assert deferred.get(timeout=60) == 1
     assert p.notes("start", task="defer")[0]["retries"] == 0
+
+
+def test_an_outage_holds_up_no_plain_task_and_loses_no_call(project, proxy):
+    # If each call waited for the timeout, the plain one would start long after this test has given up.
+    link = proxy("redis")
+    p = project(job() + job("plain", base=None), store=link.url, dblock_timeout=3, dblock_max_delay=2)
+    p.worker()
+    link.break_link()
+    results = [p.job.delay(value=number) for number in range(60)]
+    assert p.plain.delay(value="passed").get(timeout=60) == "passed"
+    link.mend()
+    assert [result.get(timeout=60) for result in results] == list(range(60))
+
+
+def test_crowded_gevent_workers_run_no_call_without_its_lock(project):
+    p = project(job(base="ThrottledTask", lock_concurrency=300, lock_on_store_error="run"), dblock_max_delay=5)
+    results = [p.job.delay(gate="full", seconds=1) for _ in range(1500)]
+    p.workers(2, pool="gevent", concurrency=500)
+    p.wait("start", 300)
+    p.journal.open("full")
+    wait_for(lambda: time.sleep(1) or len(p.notes("end")) >= len(results), timeout=200)
+    assert [note for note in p.notes("start") if note["token"] is None] == []
+    assert p.most_at_once() == 300

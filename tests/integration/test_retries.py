@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from celery_dblock import TaskDropped
 from tests.support.processes import wait_for
 from tests.support.project import in_processes, job
 
@@ -133,13 +134,20 @@ def test_a_copy_leaves_a_failure_standing_although_starts_are_tracked(p):
     assert len(p.notes("start", id=finish.id)) == 1
 
 
-@pytest.mark.parametrize("state", ["PENDING", "RETRY", "PROGRESS"])
-def test_a_copy_runs_if_the_result_of_its_original_never_arrived(p, state):
-    result = p.job.delay(state, value=1)
-    result.get(timeout=60)
-    result.forget()
-    p.app.backend.store_result(result.id, None, state)
-    assert p.job.apply_async([state], {"value": 1}, task_id=result.id).get(timeout=60) == 1
+def test_only_a_copy_that_was_already_waiting_makes_up_for_a_missing_result(p):
+    def again(state, **options):
+        result = p.job.delay(f"{state} {options}", value=1)
+        result.get(timeout=60)
+        result.forget()
+        p.app.backend.store_result(result.id, None, state)
+        return p.job.apply_async([f"{state} {options}"], {"value": 1}, task_id=result.id, **options)
+
+    waiting = {"dblock_notes": '{"resumed": true}'}
+    copies, new = [again(state, headers=waiting) for state in ("PENDING", "RETRY", "PROGRESS")], again("PENDING")
+    assert [copy.get(timeout=60) for copy in copies] == [1] * 3
+    with pytest.raises(TaskDropped, match="the interval has not passed"):
+        new.get(timeout=60)
+    assert len(p.notes("start", id=new.id)) == 1
 
 
 def test_a_killed_run_that_the_broker_hands_back_runs_again_within_its_interval(p):

@@ -66,20 +66,24 @@ def test_a_run_of_four_times_its_lease_is_never_overlapped(pool, broker, project
 
 
 @pytest.mark.parametrize("kind", ["redis", "postgresql", "mysql", "sqlite"])
-def test_a_gevent_task_that_never_yields_keeps_its_lease(kind, project):
+def test_a_gevent_task_that_never_yields_keeps_its_lease_with_no_new_connection(kind, project, proxy):
     source = """
 from celery_dblock import SingletonTask
-@app.task(base=SingletonTask, name="spin", lock_ttl=3, shared=False)
+@app.task(base=SingletonTask, name="spin", lock_ttl=6, shared=False)
 def spin():
     journal.note("start")
     until = time.monotonic() + 60
     while time.monotonic() < until and not (journal.folder / "gate-stop").exists():
         pass
 """
-    p = project(source, store=kind)
+    link = None if kind == "sqlite" else proxy(kind)
+    p = project(source, store=link.url if link else kind, dblock_timeout=30)
     p.worker(pool="gevent", concurrency=10)
+    p.spin.lock_status()
     result = p.spin.delay()
     p.wait("start")
+    if link:
+        link.mode = "refuse"
     first = p.spin.lock_status().holders[0]
     wait_for(lambda: (p.spin.lock_status().holders[0].expires - first.expires).total_seconds() > 3)
     p.journal.open("stop")

@@ -18,7 +18,7 @@ from celery.utils.dispatch import Signal
 import celery_dblock
 from celery_dblock import signals
 from celery_dblock.stores import pool
-from celery_dblock.util.threads import background_jobs, heartbeat
+from celery_dblock.util.threads import background_jobs, heartbeat, probes
 from tests.support.processes import wait_for
 
 _WATCHED = ("celery_dblock", "celery", "kombu", "redis")
@@ -95,16 +95,15 @@ def close_stores():
 
     def cancel_jobs():
         # A job that is running may set itself again, so they are only gone if none was running beforehand.
-        were_idle = not (background_jobs._busy or heartbeat._busy) and background_jobs._ready.empty()
-        for job in background_jobs.jobs():
-            background_jobs.cancel(job)
+        were_idle = all(not timer._busy and timer._ready.empty() for timer in (background_jobs, heartbeat, probes))
+        for timer in (background_jobs, probes):
+            for job in timer.jobs():
+                timer.cancel(job)
         return were_idle
 
     wait_for(cancel_jobs, "background jobs to end", timeout=90)
     for each in list(pool._pools):
-        for idle in (each._shared, *each._own.values()):
-            while idle:
-                idle.pop().close()
+        each.close_idle()
 
 
 def _environment():

@@ -270,6 +270,12 @@ class RabbitMQ(Server):
     def command(self):
         return [self.binary]
 
+    def control(self, *arguments):
+        self.run(self.binary.with_name("rabbitmqctl"), *arguments)
+
+    def logs(self):
+        return "".join(path.read_text() for path in self.folder.glob("logs/*.log"))
+
     def new_url(self):
         """Projects share the virtual host, and each has its own queue."""
         return f"amqp://guest:guest@127.0.0.1:{self.port}//"

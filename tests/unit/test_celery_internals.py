@@ -77,7 +77,7 @@ def test_a_worker_makes_its_requests_from_the_tasks_request_class(app):
     assert hasattr(request, "worker_pid"), changed("a request has no worker_pid", "_extend_requests")
 
 
-@pytest.mark.parametrize("name", [name for name in vars(LockReleasingRequest) if not name.startswith("_")])
+@pytest.mark.parametrize("name", [name for name, member in vars(LockReleasingRequest).items() if callable(member)])
 def test_each_method_that_we_override_takes_the_arguments_of_celerys(name):
     assert hasattr(Request, name), changed(f"Request.{name} is gone", "_extend_requests")
     ours, theirs = (list(inspect.signature(getattr(kind, name)).parameters) for kind in (LockReleasingRequest, Request))

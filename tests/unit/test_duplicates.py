@@ -1,9 +1,11 @@
 """Messages that carry the id of another."""
 
+from types import NoneType
+
 import pytest
 
 from celery_dblock.policy import concurrency, duplicates
-from celery_dblock.policy.model import Arrival, Discard, Limits, Outcome, Run, Wait
+from celery_dblock.policy.model import Arrival, Discard, Drop, Limits, Outcome, Run, Wait
 from celery_dblock.util.units import HOUR, MILLISECOND, SECOND
 from tests.support.one_key import Key
 
@@ -75,17 +77,30 @@ def test_an_id_that_is_used_again_runs_again():
 
 
 @pytest.mark.parametrize(
-    ("is_result_missing", "age", "arrival"),
+    ("is_result_missing", "age", "for_a_copy", "for_a_new_call"),
     [
-        (False, SECOND, None),
-        (True, SECOND, Arrival.DUPLICATE),
-        (True, 6 * SECOND, Arrival.RESULT_LOST),
-        (None, 6 * SECOND, Arrival.DUPLICATE),
-        (None, 2 * HOUR, None),
+        (False, SECOND, Discard, Discard),
+        (True, SECOND, Wait, Wait),
+        (True, 6 * SECOND, NoneType, Drop),
+        (None, 6 * SECOND, Wait, Wait),
+        (None, 2 * HOUR, Discard, Discard),
     ],
 )
-def test_a_copy_is_kept_until_its_originals_result_is_known_to_be_stored(is_result_missing, age, arrival):
-    assert duplicates.reconsider(Discard("finished", result_age=age), is_result_missing) is arrival
+def test_only_a_copy_makes_up_for_a_result_that_stays_missing(is_result_missing, age, for_a_copy, for_a_new_call):
+    key = Key(Limits(interval=3 * HOUR))
+    key.release(key.admit(key.call(task_id="a")))
+    key.now += age
+    for arrival, wanted in [(Arrival.REDELIVERED, for_a_copy), (Arrival.FIRST, for_a_new_call)]:
+        discard = key.admit(key.call(task_id="a", arrival=arrival))
+        assert type(duplicates.reconsider(discard, is_result_missing)) is wanted
+
+
+def test_of_two_messages_for_a_call_that_was_sent_again_only_one_runs():
+    key = Key(Limits())
+    key.apply(duplicates.note_resend, "a")
+    key.release(key.admit(key.call(task_id="a")))
+    key.now += 2 * HOUR
+    assert isinstance(key.admit(key.call(task_id="a")), Discard)
 
 
 def test_a_copy_whose_original_stored_no_result_runs():

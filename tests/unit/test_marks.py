@@ -1,7 +1,12 @@
 """The marks of unique, coalesced and debounced calls."""
 
+import json
+
+import pytest
+
 from celery_dblock.policy import debounce, marks, unique
 from celery_dblock.policy.model import Arrival, Drop, Limits, Run, Wait
+from celery_dblock.policy.record import Origin
 from celery_dblock.util.units import HOUR, MILLISECOND, MINUTE, SECOND
 from tests.support.one_key import Key
 
@@ -26,6 +31,7 @@ def test_a_stream_cannot_supersede_the_call_that_reached_the_maximum():
     key = Key(Limits(debounce=SECOND, debounce_max=3 * SECOND))
     for number in range(12):
         key.send(debounce.join_burst, str(number))
+        key.apply(debounce.note_sent, str(number))
         key.now += 400 * MILLISECOND
     decisions = [key.admit(key.call(task_id=str(number), joined_burst=True)) for number in range(12)]
     assert [n for n, decision in enumerate(decisions) if isinstance(decision, Run)] == [7]
@@ -36,13 +42,70 @@ def test_a_superseded_call_that_the_broker_hands_back_stays_superseded():
     key = Key(Limits(debounce=SECOND))
     key.send(debounce.join_burst, "earlier")
     key.send(debounce.join_burst, "later")
+    key.apply(debounce.note_sent, "later")
     assert key.admit(key.call(task_id="earlier", joined_burst=True, arrival=Arrival.REDELIVERED)).reason == "superseded"
 
 
-def test_a_failed_publish_gives_the_burst_back_to_the_call_before():
+def burst_of(*calls):
+    """The first call has been sent, and the others have only joined the burst."""
     key = Key(Limits(debounce=SECOND))
-    key.send(debounce.join_burst, "sent")
-    _, before = key.send(debounce.join_burst, "unsent")
-    key.apply(marks.remove, "unsent", before)
-    key.now += SECOND
-    assert isinstance(key.admit(key.call(task_id="sent", joined_burst=True)), Run)
+    for call in calls:
+        key.send(debounce.join_burst, call)
+    key.now += 2 * SECOND
+    return key
+
+
+def arrive(key, call):
+    return key.admit(key.call(task_id=call, joined_burst=True))
+
+
+@pytest.mark.parametrize("failures", ["B", "BC", "CB", "BCD", "CBD", "DBC"])
+def test_failed_publishes_give_the_burst_back_to_the_last_call_that_was_sent(failures):
+    key = burst_of("A", *sorted(failures))
+    for call in failures:
+        key.apply(debounce.withdraw, call)
+        key.apply(marks.remove, call)
+    assert isinstance(arrive(key, "A"), Run)
+
+
+def test_a_call_is_superseded_only_once_a_later_one_is_known_to_be_sent():
+    key = burst_of("A", "B", "C")
+    assert isinstance(arrive(key, "A"), Wait)
+    key.apply(debounce.note_sent, "B")
+    assert arrive(key, "A").reason == "superseded"
+    assert isinstance(arrive(key, "B"), Wait)
+    key.apply(debounce.withdraw, "C")
+    assert isinstance(arrive(key, "B"), Run)
+
+
+def test_a_message_that_arrives_supersedes_although_its_sender_never_said_that_it_was_sent():
+    key = burst_of("A", "B")
+    assert isinstance(arrive(key, "B"), Run)
+    assert arrive(key, "A").reason == "superseded"
+
+
+def test_a_sender_that_dies_before_it_publishes_does_not_cancel_the_burst():
+    key = burst_of("A", "B")
+    for _ in range(10):
+        if not isinstance(decision := arrive(key, "A"), Wait):
+            break
+        key.now += decision.delay
+    assert isinstance(decision, Run)
+
+
+def test_calls_of_tasks_that_share_a_lock_merge_only_with_their_own():
+    key, debit, credit = Key(Limits(interval=HOUR)), Origin("debit"), Origin("credit")
+
+    def send(task_id, origin):
+        earlier = key.send(unique.enqueue, task_id, may_merge=True, on_conflict="drop", origin=origin)
+        return earlier and (earlier.reason, earlier.holder)
+
+    assert [send("c1", credit), send("d1", debit), send("own", Origin())] == [None] * 3
+    assert [send("c2", credit), send("d2", debit)] == [("queued", "c1"), ("queued", "d1")]
+    run = key.admit(key.call(task_id="c1", origin=credit))
+    assert key.admit(key.call(task_id="d1", origin=debit)).reason == "interval"
+    assert [send("c3", credit), send("d3", debit)] == [("held", "c1"), None]
+    key.release(run)
+    key.apply(marks.remove, "d3")
+    assert [send("c4", credit), send("d4", debit)] == [("interval", "c1"), None]
+    assert set(json.loads(key.body)["origins"]) == {"c1", "d4"}

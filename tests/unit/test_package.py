@@ -52,7 +52,7 @@ def test_imports_point_down_the_layers():
 
 def test_the_policy_can_reach_no_store_clock_or_message():
     outside = {name for name in imports_of("policy") if not name.startswith("celery_dblock.policy")}
-    harmless = ("celery_dblock.util.units.", "collections.abc.", "dataclasses.", "enum", "typing.")
+    harmless = ("celery_dblock.util.units.", "collections.abc.", "dataclasses.", "enum", "types.", "typing.")
     assert outside
     assert {name for name in outside if not name.startswith(harmless)} == set()
 

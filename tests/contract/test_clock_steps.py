@@ -1,0 +1,83 @@
+"""A real server whose clock is stepped."""
+
+import contextlib
+import time
+
+import pytest
+
+from celery_dblock import LockBusy, lock
+from celery_dblock.control.locks import Locks
+from tests.support.clocks import Clock
+from tests.support.processes import wait_for
+from tests.support.servers import KINDS
+
+
+@pytest.fixture(scope="module", params=["redis", "postgresql"])
+def stepped(request):
+    server = KINDS[request.param]()
+    clock = Clock(server)
+    with server:
+        yield server, clock
+
+
+@pytest.fixture
+def clock(stepped):
+    stepped[1].set(0)
+    return stepped[1]
+
+
+@pytest.fixture
+def app(stepped, clock, make_app):
+    return make_app(stepped[0].new_url(), dblock_timeout=30)
+
+
+def tokens_of_starts(app, count, **limits):
+    tokens = []
+    for _ in range(count):
+        with lock("key", app=app, wait=20, **limits) as lease:
+            tokens.append(lease.token)
+    return tokens
+
+
+@pytest.mark.parametrize("step", [90, 7200])
+@pytest.mark.parametrize("second_has_ended", [False, True])
+def test_a_holder_that_a_step_forward_has_cost_its_lock_learns_at_its_next_renewal(app, clock, step, second_has_ended):
+    with lock("key", app=app) as first, contextlib.ExitStack() as second:
+        clock.set(step)
+        assert second.enter_context(lock("key", app=app)).token > first.token
+        if second_has_ended:
+            second.close()
+        first._keeper.renew()
+        assert first.lost
+
+
+@pytest.mark.parametrize("offsets", [(3600, 0), (0, -30)], ids=["an hour ahead for a moment", "30 s back"])
+def test_a_rate_flows_again_after_a_step_back_and_tokens_still_grow(app, clock, offsets):
+    limits = {"concurrency": None, "rate": "10/s"}
+    clock.set(offsets[0])
+    tokens = tokens_of_starts(app, 10, **limits)
+    clock.set(offsets[1])
+    began = time.monotonic()
+    tokens += tokens_of_starts(app, 11, **limits)
+    assert tokens == sorted(set(tokens))
+    assert time.monotonic() - began > 1
+
+
+def test_the_lease_of_a_dead_holder_ends_although_the_clock_has_stepped_back(app, clock):
+    clock.set(3600)
+    with lock("key", app=app, ttl=2) as dead:
+        dead._keeper.is_released = True
+    clock.set(0)
+    assert tokens_of_starts(app, 1)[0] - dead.token >= 2_000_000
+
+
+def test_a_live_holder_and_an_interval_outlast_a_step_back_and_show_true_times(app, clock):
+    clock.set(3600)
+    with lock("key", app=app, interval=600, ttl=3) as lease:
+        clock.set(0)
+        wait_for(lease._keeper.renew)
+        with pytest.raises(LockBusy) as busy, lock("key", app=app, interval=600):
+            pass
+        assert not lease.lost
+    assert 540 < busy.value.retry_after <= 600
+    assert 540 < Locks(app).explain("key").status.next_start.timestamp() - time.time() <= 600
