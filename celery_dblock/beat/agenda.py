@@ -126,7 +126,7 @@ class Agenda:
             logs.log_trouble(f"unsendable {entry.name}", logging.ERROR, "entry_unsendable", message, entry=entry.name)
             signals.slot_missed.send(self._scheduler, count=1, reason="unsendable", **about)
             return True
-        if task_id is not None:
+        if task_id:
             lateness = (now - claim.slot) / SECOND + time.monotonic() - answered
             takeover = claim.attempt > 1
             signals.slot_sent.send(self._scheduler, task_id=task_id, lateness=lateness, takeover=takeover, **about)

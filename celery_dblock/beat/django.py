@@ -2,9 +2,10 @@
 
 from django.db import close_old_connections
 
+from celery_dblock.beat import entries
 from celery_dblock.beat.scheduler import Scheduler
 from celery_dblock.beat.sources.base import log_problem
-from celery_dblock.beat.sources.django import DjangoSource
+from celery_dblock.beat.sources.django import DjangoSource, RowEntry
 
 __all__ = ["DatabaseScheduler"]
 
@@ -19,6 +20,8 @@ class DatabaseScheduler(Scheduler):
         CELERY_BEAT_SCHEDULER = "celery_dblock.beat.django:DatabaseScheduler"
     """
 
+    Entry = RowEntry
+
     def setup_schedule(self) -> None:
         """There is nothing to read until the first tick."""
 
@@ -27,6 +30,9 @@ class DatabaseScheduler(Scheduler):
         close_old_connections()
 
     def _make_source(self) -> DjangoSource:
-        rows = DjangoSource(self.app, log_problem)
+        rows = DjangoSource(self.app, log_problem, self.Entry)
         rows.copy_beat_schedule()
         return rows
+
+    def _show(self, current: list[entries.Entry]) -> None:
+        self.schedule = {entry.name: entry.message for entry in current}

@@ -1,10 +1,13 @@
 """The scheduler that Celery's beat runs. There is no leader: every replica does the same, and the store decides."""
 
 import time
+from functools import cached_property
 from typing import Any
 
 from celery import Celery, beat
+from kombu import Connection
 
+from celery_dblock.beat import entries
 from celery_dblock.beat.agenda import Agenda
 from celery_dblock.beat.sender import Sender
 from celery_dblock.beat.sources.base import Source, log_problem
@@ -12,6 +15,7 @@ from celery_dblock.beat.sources.config import ConfigSource
 from celery_dblock.stores.connect import log_store, store_for
 from celery_dblock.stores.memory import MemoryBackend
 from celery_dblock.stores.store import Store
+from celery_dblock.util.broker import confirming_connection
 
 _RELOAD_EVERY = 1.0
 _LONGEST_TICK = 0.5
@@ -28,7 +32,7 @@ class Scheduler(beat.Scheduler):
     """
 
     def __init__(self, app: Celery, *args: Any, **kwargs: Any) -> None:
-        self._sender = Sender(app)
+        self._sender = Sender(self)
         self._running: tuple[Source, Agenda, Agenda] | None = None
         self._reload_at = 0.0
         super().__init__(app, *args, **kwargs)
@@ -44,10 +48,30 @@ class Scheduler(beat.Scheduler):
         if time.monotonic() >= self._reload_at:
             self._reload_at = time.monotonic() + _RELOAD_EVERY
             if (current := source.changed_entries()) is not None:
+                self._show(current)
                 shared.load(entry for entry in current if not entry.every_replica)
                 own.load(entry for entry in current if entry.every_replica)
         more_at = min(self._reload_at, *(agenda.work(time.monotonic() + _LONGEST_TICK) for agenda in (own, shared)))
         return float(min(max(more_at - time.monotonic(), 0), self.max_interval or _RELOAD_EVERY))
+
+    def apply_async(self, entry: Any, producer: Any = None, advance: bool = True, **kwargs: Any) -> Any:
+        """Publish an entry as Celery does, and let the sender know whether its slot has to be tried again."""
+        if (outcome := self._sender.outcome) is None:
+            return super().apply_async(entry, producer=producer, advance=advance, **kwargs)
+        # The sender has reserved the entry. Advancing this copy would put one slot's headers into the schedule.
+        return outcome.watch(super().apply_async, entry, producer=producer, advance=False, **kwargs)
+
+    @cached_property
+    def connection(self) -> Connection:
+        """The connection to the broker. On RabbitMQ, a publish on it waits for its confirm."""
+        return confirming_connection(self.app)
+
+    @cached_property
+    def producer(self) -> Any:
+        """The producer for all slots. It tries to connect only once, so that a tick never waits for the broker."""
+        connection = self.connection
+        connection.ensure_connection(max_retries=0)
+        return self.Producer(connection.default_channel, auto_declare=False)  # type: ignore[attr-defined]
 
     def close(self) -> None:
         """Close the connection to the broker."""
@@ -69,3 +93,6 @@ class Scheduler(beat.Scheduler):
 
     def _make_source(self) -> Source:
         return ConfigSource(self, log_problem)
+
+    def _show(self, current: list[entries.Entry]) -> None:
+        """Make ``schedule`` hold the entries. Here they came from it, so it already does."""

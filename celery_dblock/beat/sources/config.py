@@ -1,9 +1,22 @@
 """Entries from the app's configuration."""
 
+import operator
+from collections.abc import Collection
+from typing import NamedTuple
+
 from celery import beat
 
 from celery_dblock.beat.entries import Entry
 from celery_dblock.beat.sources.base import ReportProblem, Source
+
+
+class _Loaded(NamedTuple):
+    """Celery's entry and its parts as they were when it was loaded. `entry` is None if it is not valid."""
+
+    message: object
+    schedule: object
+    options: object
+    entry: Entry | None
 
 
 class ConfigSource(Source):
@@ -12,11 +25,23 @@ class ConfigSource(Source):
     def __init__(self, scheduler: beat.Scheduler, report_problem: ReportProblem) -> None:
         super().__init__(scheduler.app, report_problem)
         self._scheduler = scheduler
-        self._known: dict[int, tuple[beat.ScheduleEntry, Entry | None]] = {}
+        self._known: dict[str, _Loaded] | None = None
 
     def changed_entries(self) -> list[Entry] | None:
-        messages = self._scheduler.schedule.values()
-        if list(map(id, messages)) == list(self._known) and self._known:
+        before = self._known or {}
+        current = {name: self._load(each, before.get(name)) for name, each in self._scheduler.schedule.items()}
+        if self._known is not None and _are_same(current.values(), before.values()):
             return None
-        self._known = {id(each): self._known.get(id(each)) or (each, self._entry(each)) for each in messages}
-        return [entry for _, entry in self._known.values() if entry]
+        self._known = current
+        return [each.entry for each in current.values() if each.entry]
+
+    def _load(self, message: beat.ScheduleEntry, known: _Loaded | None) -> _Loaded:
+        # Celery's `reserve` replaces an entry after each slot, and its `update` replaces an entry's parts in place.
+        is_known = known and (known.entry.message if known.entry else known.message) is message
+        if known and is_known and known.schedule is message.schedule and known.options == message.options:
+            return known
+        return _Loaded(message, message.schedule, message.options, self._entry(message))
+
+
+def _are_same(these: Collection[object], those: Collection[object]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))

@@ -37,9 +37,22 @@ _MOST_WRITES = 10_000
 _IGNORED_FIELDS = ("last_run_at", "total_run_count", "date_changed", "description")
 
 
+class RowEntry(ScheduleEntry):
+    """Celery's entry with its row as ``model``. Unlike django-celery-beat's ``ModelEntry``, it never saves the row."""
+
+    def __init__(self, *args: Any, model: Any = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.model = model
+
+
 class DjangoSource(Source):
-    def __init__(self, app: Celery, report_problem: ReportProblem) -> None:
+    def __init__(self, app: Celery, report_problem: ReportProblem, entry_class: type[Any] = RowEntry) -> None:
         super().__init__(app, report_problem)
+        if issubclass(entry_class, ModelEntry):
+            remedy = "derive it from celery_dblock.beat.django.DatabaseScheduler.Entry, and not from ModelEntry"
+            report_problem(entry_class.__name__, f"The scheduler's Entry class is not used: {remedy}")
+            entry_class = RowEntry
+        self._entry_class = entry_class
         self._rows: dict[str, tuple[object, Entry | None]] = {}
         self._loaded_rows: WeakKeyDictionary[Entry, Any] = WeakKeyDictionary()
         self._last_change: object = None
@@ -118,7 +131,11 @@ class DjangoSource(Source):
             not_before = filter(None, (row.clocked.clocked_time, row.start_time))
             schedule.clocked_time = to_datetime(max(map(_moment, not_before)))
         args, kwargs, options["headers"] = loads(row.args or "[]"), loads(row.kwargs or "{}"), headers
-        return ScheduleEntry(row.name, row.task, None, 0, schedule, args, kwargs, options, app=self.app)
+        fields = {"name": row.name, "task": row.task, "schedule": schedule, "total_run_count": row.total_run_count}
+        if issubclass(self._entry_class, RowEntry):
+            fields["model"] = row
+        message: ScheduleEntry = self._entry_class(**fields, args=args, kwargs=kwargs, options=options, app=self.app)
+        return message
 
     def on_claimed(self, entry: Entry, claim: ledger.Claim) -> None:
         if entry.one_off or len(self._writes) >= _MOST_WRITES:
