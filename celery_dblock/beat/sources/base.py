@@ -3,6 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 from celery import Celery, beat
 
@@ -36,6 +37,10 @@ class Source(ABC):
 
     def report(self, name: str, error: Exception) -> None:
         self._report_problem(name, f"Entry {name} is not scheduled: {error}")
+
+    def _configured(self, name: str) -> dict[str, Any]:
+        """Return the fields that ``beat_schedule`` has for an entry, if it has that entry."""
+        return dict(self.app.conf.beat_schedule.get(name) or {})
 
     def _entry(self, message: beat.ScheduleEntry) -> Entry | None:
         try:

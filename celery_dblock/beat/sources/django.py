@@ -19,6 +19,7 @@ from django.db.models import F, Q
 from django.utils import timezone
 from django_celery_beat.models import ClockedSchedule, PeriodicTask, PeriodicTasks
 from django_celery_beat.schedulers import ModelEntry
+from kombu import Exchange, Queue
 from kombu.utils.json import loads
 
 from celery_dblock.beat import entries, ledger
@@ -35,6 +36,7 @@ _OUTAGES = (InterfaceError, OperationalError, ProgrammingError)
 _MOST_WRITES = 10_000
 """While this many writes are waiting for the database, further slots are not counted in their rows."""
 _IGNORED_FIELDS = ("last_run_at", "total_run_count", "date_changed", "description")
+_STORED_OPTIONS = ("queue", "exchange", "routing_key", "priority", "headers", "expire_seconds", *entries.OPTIONS)
 
 
 class RowEntry(ScheduleEntry):
@@ -69,7 +71,8 @@ class DjangoSource(Source):
 
     def _save(self, name: str, fields: dict[str, Any]) -> None:
         # A row has no options of its own, so ours go in its headers.
-        options = dict(fields.get("options") or {})
+        given = fields.get("options") or {}
+        options = {option: value for option, value in given.items() if option not in _beyond_columns(given)}
         ours = {option: options.pop(option) for option in entries.OPTIONS if option in options}
         options["headers"] = {**(options.get("headers") or {}), **ours}
         for tries_left in (2, 1, 0):
@@ -123,15 +126,17 @@ class DjangoSource(Source):
     def _message(self, row: Any) -> ScheduleEntry:
         headers = {**loads(row.headers or "{}"), "periodic_task_name": row.name}
         options = {name: getattr(row, name) for name in ("queue", "exchange", "routing_key", "priority")}
-        options["expires"] = to_datetime(_moment(row.expires)) if row.expires else row.expire_seconds
+        options["expires"] = to_datetime(_moment(row.expires)) if row.expires else row.expire_seconds or None
         options |= {name: headers.pop(name) for name in entries.OPTIONS if name in headers}
         options = {name: value for name, value in options.items() if value is not None and value != ""}
+        options = _beyond_columns(self._configured(row.name).get("options") or {}) | options
         schedule = row.schedule
         if row.clocked:
             not_before = filter(None, (row.clocked.clocked_time, row.start_time))
             schedule.clocked_time = to_datetime(max(map(_moment, not_before)))
         args, kwargs, options["headers"] = loads(row.args or "[]"), loads(row.kwargs or "{}"), headers
         fields = {"name": row.name, "task": row.task, "schedule": schedule, "total_run_count": row.total_run_count}
+        fields["last_run_at"] = row.last_run_at and to_datetime(_moment(row.last_run_at))
         if issubclass(self._entry_class, RowEntry):
             fields["model"] = row
         message: ScheduleEntry = self._entry_class(**fields, args=args, kwargs=kwargs, options=options, app=self.app)
@@ -193,6 +198,15 @@ class DjangoSource(Source):
             connections.close_all()
         else:
             logs.log_recovery(f"{use} tables", "tables_recovered", f"Beat can {use} its tables again")
+
+
+def _beyond_columns(options: dict[str, Any]) -> dict[str, Any]:
+    """Return those options of a ``beat_schedule`` entry that its row cannot hold, and that are added as it is read."""
+    return {
+        name: value
+        for name, value in options.items()
+        if name not in _STORED_OPTIONS or isinstance(value, Exchange | Queue)
+    }
 
 
 def _moment(stored: datetime) -> int:
