@@ -10,9 +10,11 @@ from collections.abc import Iterable
 from celery import uuid
 
 from celery_dblock import signals
-from celery_dblock.beat import ledger
+from celery_dblock.beat import asking, ledger
 from celery_dblock.beat.entries import Entry
+from celery_dblock.beat.questioner import Questioner
 from celery_dblock.beat.sender import Sender, Unsendable
+from celery_dblock.beat.slots import UserWritten
 from celery_dblock.beat.sources.base import Source
 from celery_dblock.errors import StoreUnavailable
 from celery_dblock.stores.base import Record
@@ -39,6 +41,8 @@ class Agenda:
         self._entries: dict[str, Entry] = {}
         self._loaded: dict[str, float] = {}
         self._records: dict[str, Record] = {}
+        self._questioners: dict[str, Questioner] = {}
+        self._replica = uuid()
         self._heap: list[tuple[float, int, Entry]] = []
         self._order = itertools.count()
         self._paused_until = 0.0
@@ -54,8 +58,12 @@ class Agenda:
             if old and has_same_slots and not old.is_removed:
                 entry.loaded_at, entry.is_new, entry.last_seen = old.loaded_at, old.is_new, old.last_seen
             else:
-                entry.is_new = not self._is_first_load
+                entry.is_new = not self._is_first_load and entry.last_run_at is None
                 self._loaded[entry.name] = now
+            if not isinstance(entry.timetable, UserWritten):
+                self._questioners.pop(entry.name, None)
+            elif not (old and entry.name in self._questioners and old.settings == entry.settings):
+                self._questioners[entry.name] = Questioner(self._scheduler, self._replica)
             self._entries[entry.name] = entry
             self._plan(entry, now)
         for entry in gone.values():
@@ -93,10 +101,9 @@ class Agenda:
         if not entry.loaded_at:
             now = self._store.clock() or self._store.read(key)[1]
             entry.loaded_at = now - round((time.monotonic() - self._loaded[entry.name]) * SECOND)
-        # The ledger adds two digits for each claim. That makes each token a whole UUID, which serves as the task id.
-        rule = as_rule(ledger.Ledger, ledger.visit, entry, uuid()[:-2], can_send)
-        visit, record = self._store.update(key, rule, self._records.pop(entry.name, None))
-        answered, entry.last_seen = time.monotonic(), visit.last
+        visit, question, record = self._claim(entry, can_send)
+        answered = time.monotonic()
+        _learn(entry, visit)
         _announce(entry, visit, self._scheduler)
 
         failed = [claim for claim in visit.claims if not self._send(entry, claim, visit.now, answered)]
@@ -110,10 +117,28 @@ class Agenda:
         wait = math.inf if visit.next_visit is None else (visit.next_visit - visit.now) / SECOND
         if failed:
             wait = 0
+        elif question:
+            questioner = self._questioners[entry.name]
+            questioner.ask_if_time(entry, question, answered)
+            wait = 0 if questioner.yes else min(wait, questioner.asks_at - answered)
         if entry.is_removed and wait == math.inf:
             del self._entries[entry.name], self._records[entry.name], self._loaded[entry.name]
+            self._questioners.pop(entry.name, None)
         else:
             self._plan(entry, answered + min(wait, jitter.around(_LONGEST_SLEEP)))
+
+    def _claim(self, entry: Entry, can_send: bool) -> tuple[ledger.Visit, asking.Question | None, Record]:
+        key, known = ledger.key_of(entry.name), self._records.pop(entry.name, None)
+        # The ledger adds two digits for each claim. That makes each token a whole UUID, which serves as the task id.
+        token = uuid()[:-2]
+        if (questioner := self._questioners.get(entry.name)) is None:
+            visit, record = self._store.update(key, as_rule(ledger.Ledger, ledger.visit, entry, token, can_send), known)
+            return visit, None, record
+        rule = as_rule(ledger.Ledger, asking.visit, entry, token, can_send, questioner.replica())
+        (visit, question), record = self._store.update(key, rule, known)
+        # Until here, an outage leaves the yes for the next visit. The class might not say it again.
+        questioner.yes = None
+        return visit, question, record
 
     def _send(self, entry: Entry, claim: ledger.Claim, now: int, answered: float) -> bool:
         """Returns False if the slot must be tried again."""
@@ -131,6 +156,15 @@ class Agenda:
             takeover = claim.attempt > 1
             signals.slot_sent.send(self._scheduler, task_id=task_id, lateness=lateness, takeover=takeover, **about)
         return task_id is not None
+
+
+def _learn(entry: Entry, visit: ledger.Visit) -> None:
+    entry.last_seen = visit.last
+    # It was loaded in the future only if the store's clock has since gone back.
+    entry.loaded_at = min(entry.loaded_at, visit.now)
+    # What holds only until the first run must not come back into force if the store loses the record.
+    if visit.sent:
+        entry.last_run_at, entry.has_never_run = None, entry.is_overdue(visit.sent)
 
 
 def _announce(entry: Entry, visit: ledger.Visit, scheduler: object) -> None:

@@ -1,11 +1,12 @@
 """A schedule entry, with its timetable and its options checked."""
 
 from dataclasses import dataclass, field
+from datetime import datetime, timezone
 from typing import Any
 
 from celery import Celery
 
-from celery_dblock.beat.slots import Crontab, Timetable, timetable_of
+from celery_dblock.beat.slots import Crontab, Timetable, UserWritten, overrides, timetable_of
 from celery_dblock.settings import checked, one_of, parse_catchup, suggestion
 from celery_dblock.util.text import digest
 from celery_dblock.util.units import MINUTE, SECOND, to_moment
@@ -22,10 +23,13 @@ class Entry:
     catchup: str = "latest"
     every_replica: bool = False
     max_lateness: int | None = None
+    last_run_at: int | None = None
+    """The last run that the user has given. It counts only when the store first sees the entry."""
 
     # Only django-celery-beat's rows have these.
     not_before: int = 0
     not_after: int | None = None
+    has_never_run: bool = False
     one_off: str | None = None
     """For a one-off, this changes each time that the user sets it up to fire. Each value fires once."""
 
@@ -40,9 +44,23 @@ class Entry:
     """It is no longer scheduled, but is still visited until its open claims are dealt with."""
     fingerprint: str = field(init=False)
     """Equal on replicas that have the same schedule for this entry."""
+    _attributes: str = field(init=False, default="")
 
     def __post_init__(self) -> None:
         self.fingerprint = digest(self.timetable.definition)[:16]
+        if isinstance(self.timetable, UserWritten):
+            # Take these before the class is first asked, as it may keep state. An address differs between processes.
+            texts = (f"{name}={value}" for name, value in getattr(self.message.schedule, "__dict__", {}).items())
+            self._attributes = " ".join(sorted(text for text in texts if " at 0x" not in text))
+
+    @property
+    def settings(self) -> str:
+        """Changes when a user-written schedule is given other arguments, which its fingerprint does not."""
+        return digest(f"{self.fingerprint} {self.one_off} {self._attributes}")[:16]
+
+    def is_overdue(self, sent: int | None) -> bool:
+        """Return whether this is a row with a start time that still awaits its first run, given its latest slot."""
+        return self.has_never_run and (sent or 0) < self.not_before
 
     @property
     def queue(self) -> str:
@@ -50,7 +68,10 @@ class Entry:
         return str(self.message.options.get("queue") or app.conf.task_default_queue)
 
 
-def entry_of(app: Celery, message: Any, default_catchup: str) -> Entry:
+def entry_of(
+    app: Celery, message: Any, default_catchup: str, last_run_at: object = None, is_always_asked: bool = False
+) -> Entry:
+    """`is_always_asked` says that the scheduler has an ``is_due`` of its own, which then decides for every entry."""
     options = message.options
     if unknown := [name for name in options if name.startswith("dblock_") and name not in OPTIONS]:
         raise ValueError(f"there is no option {unknown[0]}: {suggestion(unknown[0], OPTIONS)}")
@@ -60,7 +81,17 @@ def entry_of(app: Celery, message: Any, default_catchup: str) -> Entry:
     if isinstance(timetable, Crontab):
         # A crontab that can never match raises here, so that it is reported once and not at every visit.
         timetable.next_after(to_moment(app.now()))
+    if is_always_asked or overrides(message, "is_due"):
+        timetable = UserWritten(timetable.definition)
     bounds = [MINUTE] if catchup == "none" else []
     if (deadline := app.conf.beat_cron_starting_deadline) is not None:
         bounds.append(max(round(deadline * SECOND), SECOND))
-    return Entry(str(message.name), message, timetable, catchup, every_replica, min(bounds, default=None))
+    last = None if last_run_at is None else checked("last_run_at", last_run_at, _parse_time)
+    return Entry(str(message.name), message, timetable, catchup, every_replica, min(bounds, default=None), last)
+
+
+def _parse_time(value: object) -> int:
+    if not isinstance(value, datetime):
+        raise ValueError("give a datetime")
+    # Celery takes a time with no zone for UTC. The ledger's times start after 1970.
+    return max(to_moment(value if value.tzinfo else value.replace(tzinfo=timezone.utc)), 1)

@@ -85,6 +85,7 @@ class Scheduler(beat.Scheduler):
 
     def _start(self) -> tuple[Source, Agenda, Agenda]:
         store, source = store_for(self.app), self._make_source()
+        source.is_always_asked = type(self).is_due is not beat.Scheduler.is_due
         log_store(store)
         # Entries with dblock_every_replica are tracked in a store that no other replica sees.
         private = Store(MemoryBackend(), store.settings)

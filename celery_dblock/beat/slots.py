@@ -12,9 +12,11 @@ from celery import schedules
 
 from celery_dblock.beat.cron import Cron
 from celery_dblock.errors import ConfigurationError
-from celery_dblock.util.units import DAY, HOUR, MILLISECOND, MINUTE, SECOND, to_datetime, to_moment
+from celery_dblock.util.units import DAY, HOUR, MINUTE, to_datetime, to_moment
 
 MOST_SLOTS = 1000
+_LIBRARIES = ("celery.", "django_celery_beat.")
+_COMPUTABLE = ("run_every", "seconds", "minute", "hour", "day_of_week", "day_of_month", "month_of_year")
 
 
 class Timetable(ABC):
@@ -34,6 +36,14 @@ class Timetable(ABC):
             count, slot = count + 1, self.next_after(slot)
         return list(slots), count
 
+    def resume_after(self, last_run: int, now: int) -> int:
+        """Return the time to go on from after a run at `last_run`, so that one slot at most is overdue."""
+        # Look back a little at first, since a frequent schedule has millions of slots since a run of long ago.
+        for span in (HOUR, 2 * DAY, 40 * DAY, now):
+            if slots := self.due(max(last_run, now - span), now)[0]:
+                return slots[-1] - 1
+        return last_run
+
 
 class Interval(Timetable):
     def __init__(self, period: int) -> None:
@@ -46,6 +56,13 @@ class Interval(Timetable):
     def due(self, last: int, now: int) -> tuple[Sequence[int], int]:
         slots = range(last + self.period, now + 1, self.period)
         return slots[-MOST_SLOTS:], len(slots)
+
+    def resume_after(self, last_run: int, now: int) -> int:
+        if last_run + self.period > now:
+            return last_run
+        # Keep the grid if its latest slot has only just passed. Otherwise the second run would follow too soon.
+        lateness = (now - last_run) % self.period
+        return now - self.period - (lateness if lateness < MINUTE else 0)
 
 
 class RelativeInterval(Timetable):
@@ -63,6 +80,9 @@ class RelativeInterval(Timetable):
             local = to_datetime(last + self._period).astimezone(self._zone)
             slot = to_moment(local.replace(minute=0 if self._period >= HOUR else local.minute, second=0, microsecond=0))
         return slot if slot > last else last + self._period
+
+    def resume_after(self, last_run: int, now: int) -> int:
+        return max(last_run, now - self._period)
 
 
 class Crontab(Timetable):
@@ -104,31 +124,36 @@ class Clocked(Timetable):
 
 
 class UserWritten(Timetable):
-    """A user's own schedule class can only say whether it is due now. So its slot is the time at which it said yes."""
+    """A user's own code can only say whether it is due now, so no slot is known ahead. See `asking`."""
 
-    def __init__(self, schedule: Any, zone: tzinfo) -> None:
-        self._schedule, self._zone = schedule, zone
-        self.definition = f"{type(schedule).__module__}.{type(schedule).__qualname__}"
-        self._ask_again = 0
+    def __init__(self, definition: str) -> None:
+        self.definition = definition
 
-    def next_after(self, last: int) -> int | None:
-        return self._ask_again or last
+    def next_after(self, last: int) -> None:
+        return None
 
-    def due(self, last: int, now: int) -> tuple[Sequence[int], int]:
-        is_due, seconds = self._schedule.is_due(to_datetime(last).astimezone(self._zone))
-        wait = MINUTE if seconds is None else round(float(seconds) * SECOND)
-        self._ask_again = now + max(wait, 10 * MILLISECOND)
-        return ([now], 1) if is_due and now > last else ([], 0)
+
+def overrides(instance: object, *names: str) -> bool:
+    """Return whether an object has any of these attributes from a class that a user wrote."""
+    owners = (next((kind for kind in type(instance).__mro__ if name in vars(kind)), None) for name in names)
+    return any(not owner.__module__.startswith(_LIBRARIES) for owner in owners if owner)
 
 
 def timetable_of(schedule: Any, zone: tzinfo) -> Timetable:
     if not hasattr(schedule, "is_due"):
         raise ConfigurationError(f"its schedule is {schedule!r}: give seconds, a timedelta, a crontab or the like")
     # A subclass that changes when it is due is user-written, whatever it inherits from.
-    deciders = [getattr(type(schedule), name, None) for name in ("is_due", "remaining_estimate", "remaining_delta")]
-    if any(not method.__module__.startswith(("celery.", "django_celery_beat.")) for method in deciders if method):
-        return UserWritten(schedule, zone)
-    if getattr(schedule, "nowfun", None):
+    if overrides(schedule, "is_due", "remaining_estimate", "remaining_delta"):
+        return UserWritten(f"{type(schedule).__module__}.{type(schedule).__qualname__}")
+    timetable = _stock_timetable(schedule, zone)
+    # A period or a field that is computed may be different each time that Celery reads it.
+    if overrides(schedule, *_COMPUTABLE) or "is_due" in vars(schedule):
+        return UserWritten(timetable.definition)
+    return timetable
+
+
+def _stock_timetable(schedule: Any, zone: tzinfo) -> Timetable:
+    if getattr(schedule, "nowfun", None) or overrides(schedule, "now"):
         zone = schedule.now().tzinfo or zone
     # Given to datetime(), a pytz zone would use one offset all year.
     if name := getattr(zone, "zone", None):

@@ -49,7 +49,8 @@ class Schedules:
         for entry in self._entries:
             data, now = store_for(self._app).read(ledger.key_of(entry.name))
             record = ledger.Ledger(data, now)
-            upcoming = _upcoming(entry, record.cursor, now if after is None else to_moment(after))
+            cursor = record.cursor or (entry.timetable.resume_after(entry.last_run_at, now) if entry.last_run_at else 0)
+            upcoming = _upcoming(entry, cursor, now if after is None else to_moment(after))
             slots = list(map(to_datetime, itertools.islice(upcoming, 1 if entry.one_off else count)))
             yield EntryStatus(entry.name, to_datetime(record.sent) if record.sent else None, slots)
 
@@ -59,7 +60,7 @@ def _upcoming(entry: Entry, cursor: int, after: int) -> Iterator[int]:
     # A user's own schedule class can only say whether it is due now.
     if isinstance(timetable, UserWritten):
         return
-    last = max(after, entry.not_before - 1)
+    last = max(after, entry.not_before - 1, cursor if entry.last_run_at else 0)
     if isinstance(timetable, Interval) and (grid := max(cursor, entry.not_before)):
         last -= (last - grid) % timetable.period
     elif isinstance(timetable, RelativeInterval) and 0 < cursor < last:

@@ -171,6 +171,13 @@ class EveryOtherSecond(BaseSchedule):
         return self.now() - last_run_at >= timedelta(seconds=2), 0.2
 
 app.conf.beat_schedule["own"] = {"task": "job", "schedule": EveryOtherSecond(), "args": ["own"]}
+
+class EvenSeconds(BaseSchedule):
+    def is_due(self, last_run_at):
+        now = self.now().timestamp()
+        return now // 2 > last_run_at.timestamp() // 2, 2 - now % 2
+
+app.conf.beat_schedule["recurring"] = {"task": "job", "schedule": EvenSeconds(), "args": ["recurring"]}
 app.conf.beat_schedule["unsendable"] = {"task": "job", "schedule": 1, "args": [object()]}
 
 @app.on_after_finalize.connect
@@ -205,6 +212,11 @@ class TestEntries:
     def test_a_user_written_schedule_is_shared(self, busy):
         busy.wait("start", 3, key="own")
         assert min(gaps(slots_run(busy, key="own"))) > 1.9
+
+    def test_each_occurrence_of_a_recurrence_runs_at_most_once(self, busy):
+        busy.wait("start", 3, key="recurring")
+        occurrences = [slot.timestamp() // 2 for slot in slots_run(busy, key="recurring")]
+        assert len(occurrences) == len(set(occurrences))
 
     def test_add_periodic_task_is_seen(self, busy):
         busy.wait("start", 3, key="added")

@@ -183,3 +183,69 @@ def test_an_entry_that_was_last_sent_to_another_queue_is_reported():
     record.send(entry(queue="staging"), 10 * SECOND)
     record.now += 10 * SECOND
     assert record.visit(entry(queue="production")).other_queue == "staging"
+
+
+def sent_through(record, every, *spans):
+    """The slots that are sent, in seconds, as the store's clock runs through each span of seconds in turn."""
+    return [slot // SECOND for span in spans for at in span for slot in record.send(every, at * SECOND)[0]]
+
+
+@pytest.mark.parametrize("schedule", [60, crontab()])
+def test_a_clock_that_is_an_hour_ahead_for_a_moment_neither_doubles_nor_silences(schedule):
+    record = Record(every := entry(schedule))
+    assert sent_through(record, every, [60, 3690], range(95, 200, 5)) == [60, 3660, 120, 180]
+    assert record.visit(every).next_visit <= MIDNIGHT + 240 * SECOND
+    assert sent_through(record, every, range(200, 3800, 20)) == [*range(240, 3660, 60), 3720, 3780]
+
+
+def test_a_clock_that_goes_back_repeats_no_slot():
+    record = Record(every := entry())
+    assert sent_through(record, every, range(61), range(30, 81)) == list(range(10, 81, 10))
+
+
+@settings(max_examples=150)
+@given(
+    st.sampled_from(["latest", "all", "none"]),
+    st.lists(st.sampled_from([7, 7, 60, 60, -30, 600, -600, 3600, -3600]), min_size=10, max_size=30),
+)
+def test_no_steps_of_the_clock_double_a_slot(catchup, steps):
+    every = entry(120, dblock_catchup=catchup)
+    sent = sent_through(Record(every), every, itertools.accumulate(steps))
+    assert len(sent) == len(set(sent))
+
+
+def test_an_entry_that_was_first_seen_while_the_clock_was_ahead_is_not_silent():
+    record, every = Record(), entry(60)
+    assert sent_through(record, every, [3600], range(5, 130, 5)) == [60, 120]
+
+
+def test_a_claim_that_was_made_while_the_clock_was_ahead_is_taken_over_when_it_is_back():
+    record = Record(every := entry(3600))
+    record.now += HOUR
+    [abandoned] = record.visit(every).claims
+    assert record.send(every, SECOND)[0] == [abandoned.slot - MIDNIGHT]
+
+
+def test_an_empty_store_whose_clock_is_behind_repeats_no_slot():
+    every = entry()
+    every.last_seen = MIDNIGHT + 60 * SECOND
+    assert sent_through(Record(), every, range(30, 81)) == [70, 80]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "started", "sent"),
+    [
+        (86_400, -2, [-2, 86_398]),
+        (86_400, -400 * 86_400 + 600, [0, 86_400]),
+        (crontab(0, 12), -2, [0, 43_200]),
+        (crontab(0, 12), 1, [1, 43_200]),
+        (crontab(0, 12), 100, [43_200]),
+        (86_400, 100, [100]),
+    ],
+)
+def test_a_row_that_has_never_run_starts_at_once_if_its_start_time_has_passed(schedule, started, sent):
+    record, replicas = Record(), [entry(schedule, dblock_catchup="all") for _ in range(2)]
+    for row in replicas:
+        row.not_before, row.has_never_run = MIDNIGHT + started * SECOND, True
+    times = (0, 1, 100, 700, 43_200, 86_400)
+    assert [slot for at in times for row in replicas for slot in sent_through(record, row, [at])] == sent

@@ -149,8 +149,13 @@ def test_a_subclass_that_decides_for_itself_is_asked():
         def is_due(self, last_run_at):
             return last_run_at.year < 2000, 30
 
-    timetable = timetable_of(Weekdays(), UTC)
-    assert isinstance(timetable, UserWritten)
-    assert timetable.due(1, 20_000 * DAY) == ([20_000 * DAY], 1)
-    assert timetable.due(20_000 * DAY, 20_001 * DAY) == ([], 0)
-    assert timetable.next_after(20_000 * DAY) == 20_001 * DAY + 30 * SECOND
+    assert isinstance(timetable_of(Weekdays(), UTC), UserWritten)
+
+
+def test_a_crontab_is_in_the_zone_of_its_own_now():
+    class InTokyo(crontab):
+        def now(self):
+            return datetime.now(ZoneInfo("Asia/Tokyo"))
+
+    found = slots(InTokyo(0, 10), UTC, "2027-07-01T00:00+00:00", "2027-07-02T00:00+00:00")
+    assert found == ["2027-07-01T01:00:00+00:00"]

@@ -23,6 +23,8 @@ def log_problem(name: str, problem: str) -> None:
 class Source(ABC):
     def __init__(self, app: Celery, report_problem: ReportProblem) -> None:
         self.app = app
+        self.is_always_asked = False
+        """The scheduler has an ``is_due`` of its own, which decides for every entry."""
         self._report_problem = report_problem
 
     @abstractmethod
@@ -42,9 +44,10 @@ class Source(ABC):
         """Return the fields that ``beat_schedule`` has for an entry, if it has that entry."""
         return dict(self.app.conf.beat_schedule.get(name) or {})
 
-    def _entry(self, message: beat.ScheduleEntry) -> Entry | None:
+    def _entry(self, message: beat.ScheduleEntry, last_run_at: object) -> Entry | None:
         try:
-            return entry_of(self.app, message, store_for(self.app).settings.catchup)
+            catchup = store_for(self.app).settings.catchup
+            return entry_of(self.app, message, catchup, last_run_at, self.is_always_asked)
         except Exception as error:
             self.report(str(message.name), error)
             return None

@@ -1,13 +1,16 @@
 """Entries from the app's configuration."""
 
+import contextlib
 import operator
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from celery import beat
 
 from celery_dblock.beat.entries import Entry
 from celery_dblock.beat.sources.base import ReportProblem, Source
+
+_NOT_THE_PRESENT = 60.0
 
 
 class _Loaded(NamedTuple):
@@ -40,7 +43,17 @@ class ConfigSource(Source):
         is_known = known and (known.entry.message if known.entry else known.message) is message
         if known and is_known and known.schedule is message.schedule and known.options == message.options:
             return known
-        return _Loaded(message, message.schedule, message.options, self._entry(message))
+        return _Loaded(message, message.schedule, message.options, self._entry(message, self._last_run_at(message)))
+
+    def _last_run_at(self, message: Any) -> object:
+        """Return the last run that the user gave. Celery fills in the present for an entry that has none."""
+        if given := self._configured(message.name).get("last_run_at"):
+            return given
+        # An entry that code has added to the scheduler shows no other sign of having been given one.
+        with contextlib.suppress(Exception):
+            if abs(message.default_now().timestamp() - message.last_run_at.timestamp()) > _NOT_THE_PRESENT:
+                return message.last_run_at
+        return None
 
 
 def _are_same(these: Collection[object], those: Collection[object]) -> bool:

@@ -112,13 +112,14 @@ class DjangoSource(Source):
         if (known := self._rows.get(row.name)) and known[0] == definition:
             return known
         try:
-            entry = self._entry(self._message(row))
+            entry = self._entry(self._message(row), self._configured(row.name).get("last_run_at"))
         except Exception as error:
             self.report(row.name, error)
             return definition, None
         if entry:
             entry.not_before = _moment(row.start_time) if row.start_time else 0
             entry.not_after = _moment(row.expires) if row.expires else None
+            entry.has_never_run = row.last_run_at is None
             entry.one_off = f"{row.pk} {row.total_run_count} {entry.fingerprint}" if row.one_off else None
             self._loaded_rows[entry] = row
         return definition, entry
