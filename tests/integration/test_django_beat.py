@@ -20,10 +20,10 @@ from datetime import timedelta
 from django.utils.timezone import now
 from django_celery_beat.models import *
 
-def add(name, seconds=None, **fields):
+def add(name, seconds=None, task="job", **fields):
     if seconds:
         fields["interval"] = IntervalSchedule.objects.create(every=seconds, period="seconds")
-    return PeriodicTask.objects.create(name=name, task="job", args=f'["{name}"]', **fields)
+    return PeriodicTask.objects.create(name=name, task=task, args=f'["{name}"]', **fields)
 
 def at(seconds):
     return ClockedSchedule.objects.create(clocked_time=now() + timedelta(seconds=seconds))
@@ -34,6 +34,14 @@ def edit(name, **fields):
     row.save()
 """
 
+OBSERVE = """
+@app.task(name="observe", bind=True, shared=False)
+def observe(self, *_):
+    request = self.request
+    options = {"expires": request.expires, "limits": request.timelimit, "shadow": request.shadow}
+    journal.note("observed", row=request.periodic_task_name, **options)
+"""
+
 
 class Site:
     def __init__(self, make_project, url):
@@ -41,6 +49,8 @@ class Site:
             job(base=None)
             + every(1, name="coded", kwargs={"key": "coded"}, dblock_catchup="all")
             + every(1, name="unfit", priority=-1)
+            + every(1, "observe", "brief", expires=300, time_limit=70, shadow="other name")
+            + OBSERVE
             + FAULTS
         )
         self.engine = sa.create_engine(url, poolclass=sa.NullPool)
@@ -119,6 +129,28 @@ def test_each_run_is_counted_once_and_an_expired_row_is_disabled(site):
     assert row.total_run_count == len(slots) == len(set(slots)) > 0
     assert row.last_run_at in slots
     assert all(row.start_time <= slot < row.expires and (slot - row.start_time).microseconds == 0 for slot in slots)
+
+
+def test_a_daily_row_whose_start_time_has_passed_runs_at_once_and_only_once(site):
+    site.admin("""
+        add('daily', 86400, start_time=now())
+        hour = str((now().hour + 12) % 24)
+        add('daily crontab', crontab=CrontabSchedule.objects.create(minute='0', hour=hour), start_time=now())
+        add('has run', 86400, start_time=now() - timedelta(hours=2), last_run_at=now() - timedelta(hours=1))
+    """)
+    wait_for(lambda: site.runs("daily") and site.runs("daily crontab"))
+    site.let_slots_pass(2)
+    assert [len(site.runs(name)) for name in ("daily", "daily crontab", "has run")] == [1, 1, 0]
+
+
+def test_a_row_with_zero_expire_seconds_never_expires(site):
+    site.admin("add('lasting', task='observe', clocked=at(0), one_off=True, expire_seconds=0)")
+    assert site.project.wait("observed", row="lasting")[0]["expires"] is None
+
+
+def test_options_of_beat_schedule_that_a_row_cannot_hold_are_kept(site):
+    seen = site.project.wait("observed", row="brief")[0]
+    assert (bool(seen["expires"]), seen["limits"], seen["shadow"]) == (True, [70, None], "other name")
 
 
 def test_edits_take_effect_on_every_replica(site):
