@@ -1,6 +1,5 @@
 """Gives each app its store. A driver is imported only when its kind of store is asked for."""
 
-import contextlib
 import logging
 
 from celery import Celery
@@ -11,6 +10,7 @@ from celery_dblock.stores.base import Backend
 from celery_dblock.stores.default import default_store
 from celery_dblock.stores.memory import MemoryBackend
 from celery_dblock.stores.pruning import keep_pruned
+from celery_dblock.stores.remedies import remedy_for
 from celery_dblock.stores.store import Store
 from celery_dblock.stores.urls import kind_of, plain, redact
 from celery_dblock.telemetry import logs, metrics
@@ -60,14 +60,16 @@ def _backend(app: Celery, settings: Settings) -> Backend:
 
 
 def log_store(store: Store) -> None:
-    """Log which store this process uses, and what is unsafe about its server.
+    """Log which store this process uses, and what is unsafe about its server or keeps it from answering.
 
     This also makes the driver finish its lazy imports before there are other threads. An import that is under way when
     the pool forks hangs the child, and under gevent it can stop the worker.
     """
     label = store.backend.label
     logs.log(logging.INFO, "store_chosen", f"celery-dblock uses {label}", store=label)
-    with contextlib.suppress(StoreUnavailable):
+    try:
         for warning in store.retrying(lambda connection: connection.warnings(), timeout=_FIRST_CONTACT):
             logs.log(logging.WARNING, "store_unsafe", warning, store=label)
+    except StoreUnavailable as error:
+        logs.log(logging.WARNING, "store_failed", f"{error}. Remedy: {remedy_for(error)}", store=label, error=error)
     store.pool.close_idle()

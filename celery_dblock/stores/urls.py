@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 _SQL = ("mysql", "mariadb", "postgres", "postgresql", "sqlite")
 _REDIS = ("redis", "rediss", "valkey", "valkeys", "sentinel", "socket")
-_SECRET_NAME = r"\w*(?:pass|pwd|secret|token)\w*"
+_SECRET_NAME = r"[\w-]*(?:pass|pwd|secret|token)[\w-]*"
 # The match is greedy, so that a password with an unescaped "@" is hidden whole.
 _PASSWORD = re.compile(r"(://[^:/]*:)(.*)(@)", re.DOTALL)
 _PARAMETER = re.compile(rf"([?&]{_SECRET_NAME}=)([^&]*)()", re.IGNORECASE)
