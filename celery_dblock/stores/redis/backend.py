@@ -9,10 +9,10 @@ import redis.exceptions
 
 from celery_dblock.errors import ConfigurationError
 from celery_dblock.stores.base import GRACE, NO_RECORD, PAGE, Backend, Connection, Page, Reading, Record
-from celery_dblock.stores.redis.clients import Client, ClientFactory
+from celery_dblock.stores.deadlines import call_with_deadline
+from celery_dblock.stores.redis.clients import REDIS_ERRORS, Client, ClientFactory
 from celery_dblock.stores.urls import redact, secrets_of
 from celery_dblock.util.text import to_bytes
-from celery_dblock.util.threads import call_with_deadline
 
 _SCRIPT = """
 local time = redis.call('TIME')
@@ -42,7 +42,7 @@ _SCRIPT_SHA = hashlib.sha1(_SCRIPT.encode(), usedforsecurity=False).hexdigest()
 
 
 class RedisBackend(Backend):
-    transient_errors = (redis.exceptions.RedisError, redis.exceptions.RedisClusterException)
+    transient_errors = REDIS_ERRORS
     needs_pruning = False
     swaps_without_reading = True
 
@@ -78,6 +78,8 @@ class RedisConnection(Connection):
         return Page(sorted(records), self.read(b"").now if records else 0, cursor)
 
     def warnings(self) -> list[str]:
+        # While Redis has the script, nothing else uses EVAL. A user who may not run it would fail only after a restart.
+        self._client.execute(self.deadline, "EVAL", _SCRIPT, 1, self._prefix, b"")
         try:
             memory = self._client.memory(self.deadline)
         except redis.exceptions.ResponseError:

@@ -9,11 +9,17 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from celery_dblock.errors import ConfigurationError
+from celery_dblock.stores.deadlines import call_with_deadline
 from celery_dblock.stores.redis.urls import parse_redis_url
-from celery_dblock.util.threads import call_with_deadline
+from celery_dblock.stores.remedies import BAD_ARGUMENT, as_outage, refused_settings
+from celery_dblock.stores.urls import secrets_of
 
 Values = list[tuple[bytes, bytes | None]]
+
+REDIS_ERRORS = (redis.exceptions.RedisError, redis.exceptions.RedisClusterException)
+
+# The replies are read as protocol 2 gives them. Before 5.0, redis-py has no other, and no argument to choose one.
+_PROTOCOL = {"protocol": 2} if redis.VERSION >= (5,) else {}
 
 
 class ServerClient:
@@ -71,6 +77,8 @@ class ClusterClient:
         return dict(call_with_deadline(deadline, lambda: self._cluster.info("memory")))
 
     def close(self) -> None:
+        # In older releases of redis-py, `close` leaves the sockets open.
+        self._cluster.disconnect_connection_pools()
         self._cluster.close()
 
 
@@ -82,22 +90,39 @@ class ClientFactory:
 
     def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
         self._target = parse_redis_url(url, options)
+        self._secrets = secrets_of(url, options)
         self._timeout = timeout
         # redis-py must not retry, or it could apply a write twice. `Store` retries, and knows how to tell.
         self._timeouts = {"socket_timeout": timeout, "socket_connect_timeout": timeout, "retry": Retry(NoBackoff(), 0)}
-        self._arguments = self._target.arguments | self._timeouts | {"protocol": 2, "decode_responses": False}
+        self._arguments = self._target.arguments | self._timeouts | _PROTOCOL | {"decode_responses": False}
         # `Store` gives one try half of its timeout, so that a silent connection leaves time for a new one.
         self._arguments["socket_timeout"] = timeout / 2
         if self._target.kind != "cluster":
             try:
                 self._connection(self._target.hosts[0] if self._target.hosts else None)
-            except (TypeError, redis.RedisError) as error:
-                raise ConfigurationError(f"dblock_backend or dblock_backend_options is not valid: {error}") from None
+            except (*BAD_ARGUMENT, redis.RedisError) as error:
+                raise self._refused(error) from None
         elif unknown := set(self._arguments) - set(inspect.signature(redis.Redis).parameters) - {"address_remap"}:
-            names = ", ".join(sorted(unknown))
-            raise ConfigurationError(f"dblock_backend_options is not valid: Redis takes no {names}")
+            # A cluster's client would drop these without a word.
+            raise self._refused(f"it takes no {', '.join(sorted(unknown))}")
 
     def open(self) -> Client:
+        try:
+            return self._open()
+        except redis.exceptions.RedisClusterException as error:
+            raise _missing_right(error) or error from None
+        except (OSError, *REDIS_ERRORS):
+            raise
+        except BAD_ARGUMENT as error:
+            raise self._refused(error) from None
+        except Exception as error:
+            raise as_outage(error) from None
+
+    def _refused(self, cause: object) -> Exception:
+        names = [*self._target.arguments, *self._target.sentinel_arguments]
+        return refused_settings(f"redis-py {redis.__version__}", cause, names, self._secrets)
+
+    def _open(self) -> Client:
         target = self._target
         if target.kind == "cluster":
             nodes = [redis.cluster.ClusterNode(*host) for host in target.hosts]
@@ -116,10 +141,22 @@ class ClientFactory:
             return sentinel.discover_master(target.master_name)  # type: ignore[no-any-return]
         finally:
             for client in sentinel.sentinels:
-                client.close()
+                client.connection_pool.disconnect()
 
     def _connection(self, address: tuple[str, int] | None) -> Any:
         if address is None:
-            return redis.UnixDomainSocketConnection(**self._arguments)
+            # For a Unix socket, some releases of redis-py refuse the timeouts as arguments, and others lose them.
+            arguments = dict(self._arguments)
+            timeouts = arguments.pop("socket_timeout"), arguments.pop("socket_connect_timeout")
+            connection = redis.UnixDomainSocketConnection(**arguments)
+            connection.socket_timeout, connection.socket_connect_timeout = timeouts
+            return connection
         kind = redis.SSLConnection if self._target.tls else redis.Connection
         return kind(host=address[0], port=address[1], **self._arguments)
+
+
+def _missing_right(error: BaseException | None) -> BaseException | None:
+    """Find the real cause when redis-py says that a node is no cluster, only because CLUSTER SLOTS was denied."""
+    while error is not None and not isinstance(error, redis.exceptions.NoPermissionError):
+        error = error.__cause__ or error.__context__
+    return error

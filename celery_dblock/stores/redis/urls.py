@@ -13,6 +13,8 @@ from celery_dblock.stores.urls import redact, split_list
 
 # These options tune redis-py's pool and retries, which the store does not use.
 _NOT_USED = ("max_connections", "retry_on_timeout", "health_check_interval", "timeout")
+# A broker's URL may have these. They are for kombu, which does not pass them to redis-py either.
+_FOR_KOMBU = ("connect_timeout", "heartbeat", "insist", "login_method")
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,10 @@ def _parse(url: str, options: Mapping[str, Any]) -> Target:
     arguments: dict[str, Any] = {}
     for name, text in (pair for part in parts for pair in parse_qsl(part.query)):
         parse: Any = URL_QUERY_ARGUMENT_PARSERS.get(name, str)
-        arguments[name] = parse(text)
+        try:
+            arguments[name] = parse(text)
+        except ValueError:
+            raise ConfigurationError(f"The parameter {name} of {redact(url)} is not valid: give a number") from None
     arguments |= options
     arguments |= {name: unquote(text) for name in ("username", "password") if (text := getattr(first, name))}
 
@@ -67,9 +72,12 @@ def _parse(url: str, options: Mapping[str, Any]) -> Target:
 
     if isinstance(required := arguments.get("ssl_cert_reqs"), str):
         arguments["ssl_cert_reqs"] = required.lower().removeprefix("cert_")
-    if isinstance(provider := arguments.get("credential_provider"), str):
-        arguments["credential_provider"] = symbol_by_name(provider)()
-    for name in _NOT_USED:
+    if provider := arguments.get("credential_provider"):
+        arguments["credential_provider"] = _load_provider(provider) if isinstance(provider, str) else provider
+        # redis-py refuses to have both, and Celery lets the provider win.
+        arguments.pop("username", None)
+        arguments.pop("password", None)
+    for name in (*_NOT_USED, *_FOR_KOMBU):
         arguments.pop(name, None)
     tls = arguments.pop("ssl", False) or first.scheme.startswith(("rediss", "valkeys"))
     return Target(
@@ -81,3 +89,12 @@ def _parse(url: str, options: Mapping[str, Any]) -> Target:
         min_other_sentinels=int(arguments.pop("min_other_sentinels", 0)),
         arguments=arguments,
     )
+
+
+def _load_provider(name: str) -> object:
+    try:
+        return symbol_by_name(name)()
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise ConfigurationError(
+            f"The credential_provider {name} cannot be loaded: {error}. Name a class that takes no arguments"
+        ) from None
