@@ -5,30 +5,15 @@ import ssl
 from urllib.parse import quote
 
 import pytest
-from celery import Celery
 
 from celery_dblock import ConfigurationError, LockBusy, StoreUnavailable, lock
 from celery_dblock.control.locks import Locks
 from celery_dblock.stores.connect import store_for
+from tests.support.drivers import assert_locks, borrowing
 from tests.support.processes import free_port, wait_for
 from tests.support.racing import app_on, race
 from tests.support.servers import PASSWORD, QUOTED, MissingServer, Redis
 from tests.support.topologies import PgBouncer, Sentinel, TlsRedis, redis_cluster
-
-
-def assert_locks(app):
-    with lock("key", app=app, wait=30) as lease:
-        assert [status.key for status in Locks(app).list()] == ["key"]
-        with pytest.raises(LockBusy), lock("key", app=app):
-            pass
-        assert lease._keeper.renew()
-    assert "hunter2" not in store_for(app).backend.label
-
-
-def borrowing(**settings):
-    app = Celery(set_as_current=False)
-    app.conf.update(settings)
-    return app
 
 
 @pytest.mark.parametrize(
@@ -42,6 +27,7 @@ def borrowing(**settings):
         ("postgresql", "postgres"),
         ("postgresql", "db+postgresql"),
         ("postgresql", "postgresql+psycopg2"),
+        ("postgresql", "postgresql+pg8000"),
         ("sqlite", "db+sqlite"),
         ("valkey", "valkey"),
     ],
@@ -152,6 +138,7 @@ def test_a_cluster_spreads_locks_over_its_nodes_and_lists_them_all(cleanup, make
         "redis://127.0.0.1:PORT/zero?password=hunter2",
         "mysql://app:x@hunter2@127.0.0.1:PORT/db",
         "postgres://app:hunter2@127.0.0.1:port/db",
+        "mysql://127.0.0.1:port/db?ssl-key-password=hunter2",
         "mongodb://app:hunter2@127.0.0.1:PORT",
         "app:hunter2@127.0.0.1",
     ],

@@ -12,10 +12,10 @@ from sqlalchemy.exc import DBAPIError, IntegrityError, SQLAlchemyError
 from sqlalchemy.schema import CreateTable
 
 from celery_dblock.stores.base import NO_RECORD, PAGE, Backend, Connection, Page, Reading, Record
-from celery_dblock.stores.sql.sessions import Session, SessionFactory
+from celery_dblock.stores.sql.engines import EngineCallback, SessionFactory
+from celery_dblock.stores.sql.sessions import Session
 from celery_dblock.stores.urls import redact, secrets_of
 from celery_dblock.util.sql_errors import is_contention
-from celery_dblock.util.threads import call_with_deadline
 
 # Each clock gives microseconds since 1970 in any session time zone, and is safe under statement replication.
 _MYSQL_CLOCK = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
@@ -44,10 +44,18 @@ def _table(qualified_name: str) -> sa.Table:
 class SqlBackend(Backend):
     transient_errors = (SQLAlchemyError,)
 
-    def __init__(self, url: str, options: Mapping[str, Any], table: str, create_table: bool, timeout: float) -> None:
+    def __init__(
+        self,
+        url: str,
+        options: Mapping[str, Any],
+        table: str,
+        create_table: bool,
+        timeout: float,
+        engine_callback: EngineCallback | None = None,
+    ) -> None:
         self.label = redact(url)
         self.secrets = secrets_of(url, options)
-        self._sessions = SessionFactory(url, options, timeout)
+        self._sessions = SessionFactory(url, options, timeout, engine_callback)
         self._create_table = create_table
         self.table = _table(table)
 
@@ -69,7 +77,7 @@ class SqlBackend(Backend):
         return f"{str(CreateTable(self.table).compile(dialect=self._sessions.dialect)).strip()};"
 
     def connect(self, deadline: float) -> Connection:
-        connection = SqlConnection(self, call_with_deadline(deadline, self._sessions.open))
+        connection = SqlConnection(self, self._sessions.open(deadline))
         connection.deadline = deadline
         try:
             connection.ensure_table(self._create_table)

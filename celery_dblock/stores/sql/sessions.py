@@ -1,40 +1,36 @@
 """SQLAlchemy connections that give up at a deadline and are safe across a fork, with each driver."""
 
 import contextlib
-import importlib.util
-import math
-import os
 import socket
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import sqlalchemy as sa
-from sqlalchemy.exc import DBAPIError, NoSuchModuleError, SQLAlchemyError
+from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
-from celery_dblock.errors import ConfigurationError
-from celery_dblock.stores.urls import redact
+from celery_dblock.stores.deadlines import call_blocking_with_deadline, call_with_deadline
 from celery_dblock.util.sql_errors import is_contention
 from celery_dblock.util.threads import native, register_at_fork, watchdog
+
+T = TypeVar("T")
 
 Answer = tuple[Sequence[Any], int]
 """A statement's rows, and the number of rows that it changed."""
 
-# The drivers to try for a URL that names none, best first. Each has its name in SQLAlchemy, and its module.
-_MYSQL_DRIVERS = {"pymysql": "pymysql", "mysqldb": "MySQLdb"}
-_DRIVERS = {
-    "mysql": _MYSQL_DRIVERS,
-    "mariadb": _MYSQL_DRIVERS,
-    "postgresql": {"psycopg": "psycopg", "psycopg2": "psycopg2"},
-    "sqlite": {"pysqlite": "sqlite3"},
-}
+# These drivers wait inside C code, where gevent cannot switch to another greenlet.
+_BLOCKING_DRIVERS = ("mysqldb", "psycopg2", "psycopg2cffi", "mariadbconnector", "pyodbc")
+
+
+def call_driver(dialect: sa.Dialect, deadline: float, work: Callable[[], T]) -> T:
+    call = call_blocking_with_deadline if dialect.driver in _BLOCKING_DRIVERS else call_with_deadline
+    return call(deadline, work)
 
 
 class Session:
-    def __init__(self, engine: sa.Engine) -> None:
-        self._engine = engine
-        self._connection = engine.connect()
+    def __init__(self, connection: sa.Connection) -> None:
+        self._connection = connection
 
     def execute(self, statement: sa.Executable, values: Mapping[str, Any], deadline: float) -> Answer:
         result = self._connection.execute(statement, values)
@@ -45,15 +41,28 @@ class Session:
             self._connection.close()
 
 
-class ServerSession(Session):
+def open_session(engine: sa.Engine) -> Session:
+    """Connect, and choose the way to keep to deadlines that this driver allows."""
+    if engine.dialect.name == "sqlite":
+        return FileSession(engine)
+    connection = engine.connect()
+    driver: Any = connection.connection.dbapi_connection
+    # PyMySQL has no public way to its socket. It can be given one, but then takes a Unix socket for an insecure link.
+    owner = getattr(driver, "_sock", None) if engine.dialect.driver == "pymysql" else driver
+    if owner is not None and hasattr(owner, "fileno"):
+        return SocketSession(connection, owner.fileno())
+    return ThreadSession(connection)
+
+
+class SocketSession(Session):
     """A watchdog shuts the socket at the deadline, since no driver takes a timeout for just one statement."""
 
-    def __init__(self, engine: sa.Engine) -> None:
-        super().__init__(engine)
-        driver: Any = self._connection.connection.dbapi_connection
-        # PyMySQL alone has no public way to its socket.
-        owner = getattr(driver, "_sock", driver)
-        self._socket = _duplicate(owner.fileno()) if hasattr(owner, "fileno") else None
+    def __init__(self, connection: sa.Connection, descriptor: int) -> None:
+        super().__init__(connection)
+        # The driver may close its socket at any time, and the number may then be reused. So this keeps a copy, as a
+        # bare number: making a socket object of it could switch the driver's socket to non-blocking.
+        self._descriptor = socket.dup(descriptor)
+        self._close_descriptor = weakref.finalize(self, socket.close, self._descriptor)
 
     def execute(self, statement: sa.Executable, values: Mapping[str, Any], deadline: float) -> Answer:
         if time.monotonic() >= deadline:
@@ -70,22 +79,39 @@ class ServerSession(Session):
 
     def close(self) -> None:
         super().close()
-        if self._socket is not None:
-            self._socket.close()
+        self._close_descriptor()
 
     def _cut(self) -> None:
-        if self._socket is not None:
-            with contextlib.suppress(OSError):
-                self._socket.shutdown(socket.SHUT_RDWR)
+        # Only one of this and `close` gets the descriptor, so neither can use a number that the other has freed.
+        if self._close_descriptor.detach():
+            with contextlib.suppress(OSError), native("socket", "socket")(fileno=self._descriptor) as copy:
+                copy.shutdown(socket.SHUT_RDWR)
 
 
-def _duplicate(descriptor: int) -> Any:
-    """Copy the driver's socket, because the driver may close it at any time, and its number may then be reused."""
-    blocking = os.get_blocking(descriptor)
-    duplicate = native("socket", "socket")(fileno=os.dup(descriptor))
-    # The copy shares this flag with the original, and socket.setdefaulttimeout() may just have changed it.
-    os.set_blocking(descriptor, blocking)
-    return duplicate
+class ThreadSession(Session):
+    """For a driver that does not show its socket, such as pg8000. Each statement runs on a thread of its own."""
+
+    _running = False
+
+    def execute(self, statement: sa.Executable, values: Mapping[str, Any], deadline: float) -> Answer:
+        if time.monotonic() >= deadline:
+            raise TimeoutError("no answer in time")
+
+        def run() -> Answer:
+            try:
+                return Session.execute(self, statement, values, deadline)
+            finally:
+                self._running = False
+
+        self._running = True
+        return call_driver(self._connection.dialect, deadline, run)
+
+    def close(self) -> None:
+        # A statement that hangs still has the connection. When it ends, the garbage collector closes that.
+        if not self._running:
+            # Some drivers ask the server something as they close, so do not wait.
+            with contextlib.suppress(TimeoutError):
+                call_driver(self._connection.dialect, 0, super().close)
 
 
 class FileSession(Session):
@@ -96,7 +122,8 @@ class FileSession(Session):
 
     def __init__(self, engine: sa.Engine) -> None:
         with self.mutex:
-            super().__init__(engine)
+            super().__init__(engine.connect())
+            self._engine = engine
             self.instances.add(self)
             # If another process is switching to WAL too, this fails at once, whatever the busy timeout.
             with contextlib.suppress(DBAPIError):
@@ -135,66 +162,3 @@ class FileSession(Session):
 
 register_at_fork(before=FileSession.before_fork)
 register_at_fork(after_in_parent=FileSession.mutex.release, after_in_child=FileSession.mutex.release)
-
-
-class SessionFactory:
-    def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
-        self._url = _with_driver(url)
-        self._options = {name: options[name] for name in options if not name.startswith(("pool", "max_overflow"))}
-        self._options |= {"isolation_level": "AUTOCOMMIT", "skip_autocommit_rollback": True, "poolclass": sa.NullPool}
-        self._options["connect_args"] = _connect_args(self._url, timeout) | dict(options.get("connect_args", {}))
-        if self._url.get_backend_name() == "sqlite":
-            # SQLite's own wait knows no deadline, and would hold up every thread. `FileSession` does the waiting.
-            self._options["connect_args"]["timeout"] = 0.01
-        try:
-            self.dialect = self._engine().dialect
-        except (ImportError, NoSuchModuleError):
-            remedy = 'pip install "celery-dblock[postgres]", or ' if self._url.drivername.startswith("postgres") else ""
-            raise ConfigurationError(
-                f"The driver {self._url.drivername} is not installed: {remedy}name one that is in dblock_backend"
-            ) from None
-        except TypeError as error:
-            raise ConfigurationError(f"dblock_backend_options is not valid: {error}") from None
-        if self.dialect.is_async:
-            raise ConfigurationError(f"The driver {self._url.drivername} needs asyncio: name another in dblock_backend")
-        self._kind: Callable[[sa.Engine], Session] = FileSession if self.dialect.name == "sqlite" else ServerSession
-
-    def open(self) -> Session:
-        # Each session has its own engine, so that none inherits a pool, or waits on another's hung first connection.
-        return self._kind(self._engine())
-
-    def _engine(self) -> sa.Engine:
-        return sa.create_engine(self._url, **self._options)
-
-
-def _with_driver(text: str) -> sa.URL:
-    try:
-        url = sa.make_url(text)
-    except (SQLAlchemyError, ValueError):
-        url = None
-    if url is None or "@" in (url.host or ""):
-        raise ConfigurationError(f"{redact(text)} is not a valid URL: percent-encode any of @ : / ? # in the password")
-    dialect, _, driver = url.drivername.partition("+")
-    dialect = "postgresql" if dialect == "postgres" else dialect
-    if dialect == "sqlite" and url.database in (None, "", ":memory:"):
-        raise ConfigurationError(
-            "An SQLite store needs a file, as in sqlite:////var/lib/app/locks.db; or use memory://"
-        )
-    known = _DRIVERS[dialect]
-    driver = driver or next((name for name in known if importlib.util.find_spec(known[name])), next(iter(known)))
-    return url.set(drivername=f"{dialect}+{driver}")
-
-
-def _connect_args(url: sa.URL, timeout: float) -> dict[str, Any]:
-    """Set the driver's own timeouts, which end an attempt to connect that the store has stopped waiting for."""
-    seconds = math.ceil(timeout)
-    mysql = {"connect_timeout": seconds, "read_timeout": seconds, "write_timeout": seconds}
-    by_driver: dict[str, dict[str, Any]] = {
-        "pymysql": mysql,
-        "mysqldb": mysql,
-        # PgBouncer in transaction mode loses prepared statements.
-        "psycopg": {"connect_timeout": seconds, "prepare_threshold": None},
-        "psycopg2": {"connect_timeout": seconds},
-        "pysqlite": {"check_same_thread": False},
-    }
-    return by_driver.get(url.get_driver_name(), {})
