@@ -64,11 +64,16 @@ class SqlBackend(Backend):
         record = (columns.version, columns.expires, columns.body)
         key = columns.name == param("key")
         unchanged = sa.and_(key, columns.version == param("seen"))
+        in_time = clock.between(param("earliest"), param("latest"))
         one_row = sa.select(sa.literal_column("1").label("one")).subquery()
         # The statements are built once, because building one costs as much as running it.
         self.read = sa.select(clock, *record).select_from(one_row.outerjoin(self.table, key))
-        self.insert = sa.insert(self.table)
-        self.update = sa.update(self.table).where(unchanged, clock.between(param("earliest"), param("latest")))
+        new_row = sa.select(*(param(column.name, type_=column.type) for column in columns)).where(in_time)
+        # Without this option, SQLAlchemy does not report how many rows an INSERT wrote.
+        self.insert = (
+            sa.insert(self.table).from_select(list(columns), new_row).execution_options(preserve_rowcount=True)
+        )
+        self.update = sa.update(self.table).where(unchanged, in_time)
         self.delete = sa.delete(self.table).where(unchanged)
         in_range = (columns.name >= param("first"), columns.name < param("end"))
         self.page = sa.select(clock, columns.name, *record).where(*in_range).order_by(columns.name).limit(PAGE)
@@ -112,10 +117,10 @@ class SqlConnection(Connection):
         return Reading(NO_RECORD if record[0] is None else Record(*record), now)
 
     def swap(self, key: bytes, version: int, new: Record, earliest: int, latest: int) -> int | None:
+        values = {"earliest": earliest, "latest": latest, **new._asdict()}
         if version:
-            conditions = {"key": key, "seen": version, "earliest": earliest, "latest": latest}
-            return 0 if self._write(self._sql.update, **conditions, **new._asdict()) else None
-        return 0 if self._write(self._sql.insert, name=key, **new._asdict()) else None
+            return 0 if self._write(self._sql.update, key=key, seen=version, **values) else None
+        return 0 if self._write(self._sql.insert, name=key, **values) else None
 
     def page(self, prefix: bytes, cursor: Any) -> Page:
         # UTF-8 never has the byte 0xff, so this range ends after the last key with the prefix.
