@@ -7,7 +7,7 @@ from celery import Celery
 from celery_dblock.errors import ConfigurationError, StoreUnavailable
 from celery_dblock.settings import Settings, read_settings
 from celery_dblock.stores.base import Backend
-from celery_dblock.stores.default import default_store
+from celery_dblock.stores.default import Choice, default_store
 from celery_dblock.stores.memory import MemoryBackend
 from celery_dblock.stores.pruning import keep_pruned
 from celery_dblock.stores.remedies import remedy_for
@@ -41,8 +41,8 @@ def store_for(app: Celery) -> Store:
 
 
 def _backend(app: Celery, settings: Settings) -> Backend:
-    url, borrowed = (settings.backend, {}) if settings.backend else default_store(app)
-    options, timeout = {**borrowed, **settings.backend_options}, settings.timeout / SECOND
+    choice = Choice(settings.backend, {}) if settings.backend else default_store(app, settings.backend_options)
+    url, options, timeout = choice.url, {**choice.options, **settings.backend_options}, settings.timeout / SECOND
     kind = kind_of(url)
     if kind == "redis":
         from celery_dblock.stores.redis.backend import RedisBackend
@@ -51,7 +51,7 @@ def _backend(app: Celery, settings: Settings) -> Backend:
     if kind == "sql":
         from celery_dblock.stores.sql.backend import SqlBackend
 
-        return SqlBackend(plain(url), options, settings.table, settings.create_table, timeout)
+        return SqlBackend(plain(url), options, settings.table, settings.create_table, timeout, choice.engine_callback)
     if kind == "memory":
         return MemoryBackend()
     raise ConfigurationError(
