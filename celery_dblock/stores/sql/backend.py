@@ -12,10 +12,10 @@ from sqlalchemy.exc import DBAPIError, IntegrityError, SQLAlchemyError
 from sqlalchemy.schema import CreateTable
 
 from celery_dblock.stores.base import NO_RECORD, PAGE, Backend, Connection, Page, Reading, Record
-from celery_dblock.stores.sql.sessions import Session, SessionFactory
+from celery_dblock.stores.sql.engines import EngineCallback, SessionFactory
+from celery_dblock.stores.sql.sessions import Session
 from celery_dblock.stores.urls import redact, secrets_of
 from celery_dblock.util.sql_errors import is_contention
-from celery_dblock.util.threads import call_with_deadline
 
 # Each clock gives microseconds since 1970 in any session time zone, and is safe under statement replication.
 _MYSQL_CLOCK = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
@@ -44,10 +44,18 @@ def _table(qualified_name: str) -> sa.Table:
 class SqlBackend(Backend):
     transient_errors = (SQLAlchemyError,)
 
-    def __init__(self, url: str, options: Mapping[str, Any], table: str, create_table: bool, timeout: float) -> None:
+    def __init__(
+        self,
+        url: str,
+        options: Mapping[str, Any],
+        table: str,
+        create_table: bool,
+        timeout: float,
+        engine_callback: EngineCallback | None = None,
+    ) -> None:
         self.label = redact(url)
         self.secrets = secrets_of(url, options)
-        self._sessions = SessionFactory(url, options, timeout)
+        self._sessions = SessionFactory(url, options, timeout, engine_callback)
         self._create_table = create_table
         self.table = _table(table)
 
@@ -56,11 +64,16 @@ class SqlBackend(Backend):
         record = (columns.version, columns.expires, columns.body)
         key = columns.name == param("key")
         unchanged = sa.and_(key, columns.version == param("seen"))
+        in_time = clock.between(param("earliest"), param("latest"))
         one_row = sa.select(sa.literal_column("1").label("one")).subquery()
         # The statements are built once, because building one costs as much as running it.
         self.read = sa.select(clock, *record).select_from(one_row.outerjoin(self.table, key))
-        self.insert = sa.insert(self.table)
-        self.update = sa.update(self.table).where(unchanged, clock.between(param("earliest"), param("latest")))
+        new_row = sa.select(*(param(column.name, type_=column.type) for column in columns)).where(in_time)
+        # Without this option, SQLAlchemy does not report how many rows an INSERT wrote.
+        self.insert = (
+            sa.insert(self.table).from_select(list(columns), new_row).execution_options(preserve_rowcount=True)
+        )
+        self.update = sa.update(self.table).where(unchanged, in_time)
         self.delete = sa.delete(self.table).where(unchanged)
         in_range = (columns.name >= param("first"), columns.name < param("end"))
         self.page = sa.select(clock, columns.name, *record).where(*in_range).order_by(columns.name).limit(PAGE)
@@ -69,7 +82,7 @@ class SqlBackend(Backend):
         return f"{str(CreateTable(self.table).compile(dialect=self._sessions.dialect)).strip()};"
 
     def connect(self, deadline: float) -> Connection:
-        connection = SqlConnection(self, call_with_deadline(deadline, self._sessions.open))
+        connection = SqlConnection(self, self._sessions.open(deadline))
         connection.deadline = deadline
         try:
             connection.ensure_table(self._create_table)
@@ -104,10 +117,10 @@ class SqlConnection(Connection):
         return Reading(NO_RECORD if record[0] is None else Record(*record), now)
 
     def swap(self, key: bytes, version: int, new: Record, earliest: int, latest: int) -> int | None:
+        values = {"earliest": earliest, "latest": latest, **new._asdict()}
         if version:
-            conditions = {"key": key, "seen": version, "earliest": earliest, "latest": latest}
-            return 0 if self._write(self._sql.update, **conditions, **new._asdict()) else None
-        return 0 if self._write(self._sql.insert, name=key, **new._asdict()) else None
+            return 0 if self._write(self._sql.update, key=key, seen=version, **values) else None
+        return 0 if self._write(self._sql.insert, name=key, **values) else None
 
     def page(self, prefix: bytes, cursor: Any) -> Page:
         # UTF-8 never has the byte 0xff, so this range ends after the last key with the prefix.
