@@ -1,6 +1,7 @@
 """Reads and checks an app's ``dblock_*`` settings."""
 
 import difflib
+import math
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -11,11 +12,12 @@ from celery import Celery
 from celery.app.utils import Settings as CelerySettings
 
 from celery_dblock.errors import ConfigurationError
-from celery_dblock.util.units import SECOND, parse_duration
+from celery_dblock.util.units import DAY, LONGEST, SECOND, brief, parse_duration, to_float
 
 T = TypeVar("T")
 
 _TABLE_NAME = r"(\w{1,63}\.)?\w{1,63}"
+_LONGEST_SHOWN = 500
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ def read_settings(app: Celery) -> Settings:
     def setting(name: str, default: object, parse: Callable[[object], T]) -> T:
         value = conf.get(f"dblock_{name}")
         # The URL and its options may hold passwords, so an error must not show them.
-        shown = f"dblock_{name}" if name.startswith("backend") else f"dblock_{name}={value!r}"
+        shown = f"dblock_{name}" if name.startswith("backend") else f"dblock_{name}={brief(value)}"
         return checked(shown, default if value is None else value, parse)
 
     return Settings(
@@ -51,7 +53,7 @@ def read_settings(app: Celery) -> Settings:
         table=setting("table", "celery_dblock", _of_type(str, "a plain name, or schema.name", _TABLE_NAME)),
         create_table=setting("create_table", True, _of_type(bool, "True or False")),
         ttl=setting("ttl", 60, parse_ttl),
-        timeout=setting("timeout", 5, parse_duration),
+        timeout=setting("timeout", 5, _parse_timeout),
         on_store_error=setting("on_store_error", "defer", parse_on_store_error),
         max_delay=min(setting("max_delay", 300, parse_duration), _visibility_timeout(conf) // 2),
         catchup=setting("catchup", "latest", parse_catchup),
@@ -63,6 +65,7 @@ def checked(shown: str, value: object, parse: Callable[[object], T]) -> T:
     try:
         return parse(value)
     except ValueError as error:
+        shown = shown if len(shown) <= _LONGEST_SHOWN else f"{shown[:_LONGEST_SHOWN]}..."
         raise ConfigurationError(f"{shown} is not valid: {error}") from None
 
 
@@ -90,6 +93,20 @@ parse_on_store_error = one_of("defer", "run", "fail")
 parse_catchup = one_of("latest", "all", "none")
 
 
+def _parse_timeout(value: object) -> int:
+    # Sockets and database drivers count a timeout's milliseconds in 31 bits.
+    if (timeout := parse_duration(value)) > 24 * DAY:
+        raise ValueError("give at most 24 days")
+    return timeout
+
+
+def _parse_visibility_timeout(value: object) -> int:
+    """This is kombu's option, so it takes only seconds. People give it a very large number to mean never."""
+    if not 0 < (seconds := to_float(value)) < math.inf:
+        raise ValueError("give a number of seconds above zero")
+    return round(min(seconds * SECOND, LONGEST))
+
+
 def _of_type(kind: type[T], wanted: str, pattern: str | None = None) -> Callable[[object], T]:
     def parse(value: object) -> T:
         if not isinstance(value, kind) or (pattern and not re.fullmatch(pattern, str(value))):
@@ -113,4 +130,5 @@ def _visibility_timeout(conf: CelerySettings) -> int:
     seconds = (conf.broker_transport_options or {}).get("visibility_timeout")
     # Half an hour is the default of SQS, and of RabbitMQ's consumer timeout. Redis has an hour.
     default = 3600 if str(conf.broker_write_url).startswith(("redis", "sentinel", "valkey")) else 1800
-    return round(float(seconds or default) * SECOND)
+    shown = f"visibility_timeout={brief(seconds)} in broker_transport_options"
+    return checked(shown, seconds or default, _parse_visibility_timeout)

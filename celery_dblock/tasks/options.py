@@ -11,7 +11,7 @@ from celery_dblock.policy.model import Limits, parse_concurrency
 from celery_dblock.settings import checked, one_of, parse_on_store_error, parse_ttl, read_settings, suggestion
 from celery_dblock.tasks import CeleryTask
 from celery_dblock.tasks.keys import KeyMaker
-from celery_dblock.util.units import parse_duration, parse_rate
+from celery_dblock.util.units import brief, parse_duration, parse_rate
 
 
 def _parse_name(value: object) -> str:
@@ -98,7 +98,7 @@ def _parsed(task: CeleryTask, name: str) -> Any:
         value = getattr(task, name)
     if value is None and name not in _REQUIRED:
         return None
-    return checked(f"Task {task.name}: {name}={value!r}", value, _PARSERS[name])
+    return checked(f"Task {task.name}: {name}={brief(value)}", value, _PARSERS[name])
 
 
 def _check_names(task: CeleryTask) -> None:

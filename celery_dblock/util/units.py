@@ -5,7 +5,7 @@ import re
 from datetime import datetime, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 MILLISECOND = 1_000
 SECOND = 1_000 * MILLISECOND
@@ -17,6 +17,9 @@ LONGEST = 100 * 365 * DAY
 
 Duration = float | timedelta | str
 
+_LONGEST_TEXT = 200
+"""No duration or rate needs more characters, and reading far more would be slow."""
+_MOST_STARTS = 2**63
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 _UNITS = {
     spelling: length
@@ -45,9 +48,9 @@ def parse_duration(value: object, least: int = 1) -> int:
     if isinstance(value, timedelta):
         length = value.total_seconds() * SECOND
     elif isinstance(value, int | float | Decimal) and not isinstance(value, bool):
-        length = float(value) * SECOND
+        length = to_float(value) * SECOND
     else:
-        length = _spelled_duration(value.strip().lower()) if isinstance(value, str) else math.nan
+        length = _spelled_duration(_short_text(value)) if isinstance(value, str) else math.nan
     if math.isnan(length):
         raise ValueError('give a number of seconds, a timedelta, or text such as "10m" or "1h30m"')
     if length < least:
@@ -55,6 +58,25 @@ def parse_duration(value: object, least: int = 1) -> int:
     if length > LONGEST:
         raise ValueError("give at most 100 years")
     return round(length)
+
+
+def to_float(value: Any) -> float:
+    """Convert as ``float`` does, but give infinity for a number that is too large, and NaN for what is no number."""
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf if value > 0 else -math.inf
+    except (TypeError, ValueError):
+        return math.nan
+
+
+def _short_text(value: object) -> str:
+    """Return a value as text in lower case, or "" if that is too long to be a duration or a rate."""
+    try:
+        text = str(value).strip().lower()
+    except ValueError:
+        return ""  # Python refuses to print a number with thousands of digits.
+    return text if len(text) <= _LONGEST_TEXT else ""
 
 
 def _spelled_duration(text: str) -> float:
@@ -69,7 +91,7 @@ def _spelled_duration(text: str) -> float:
 def parse_rate(value: object) -> Rate:
     """Read "100/m", "1 per hour" or "5/10m". As in Celery, a bare number means so many a second."""
     remedy = 'give a count above zero and a period, such as "100/m", "1 per hour" or "5/10m"'
-    match = re.fullmatch(rf"({_NUMBER})\s*(?:(?:/|per)\s*(.+))?", str(value).strip().lower())
+    match = re.fullmatch(rf"({_NUMBER})\s*(?:(?:/|per)\s*(.+))?", _short_text(value))
     if not match or not (starts := Fraction(match[1])):
         raise ValueError(remedy)
     spelled = match[2] or "s"
@@ -79,7 +101,11 @@ def parse_rate(value: object) -> Rate:
         raise ValueError(remedy) from None
     # Scale a fraction to whole starts: "0.5/s" is one in two seconds, and "2.5/s" is two in 0.8 s.
     whole = max(1, math.floor(starts))
-    return Rate(whole, min(math.ceil(period * whole / starts), LONGEST))
+    if whole > _MOST_STARTS:
+        raise ValueError("give a smaller count, or None for no limit")
+    if (scaled := math.ceil(period * whole / starts)) > LONGEST:
+        raise ValueError("give at least one start in 100 years")
+    return Rate(whole, scaled)
 
 
 def to_datetime(moment: int) -> datetime:
@@ -89,3 +115,14 @@ def to_datetime(moment: int) -> datetime:
 def to_moment(aware: datetime) -> int:
     """Convert to microseconds since 1970."""
     return (aware - _EPOCH) // timedelta(microseconds=1)
+
+
+def brief(value: object) -> str:
+    """Return a value's ``repr`` for an error message, which must neither fail nor be long, whatever the value."""
+    if isinstance(value, int) and value.bit_length() > 256:
+        return "<a huge number>"
+    try:
+        text = repr(value[: _LONGEST_TEXT + 1] if isinstance(value, str | bytes) else value)
+    except Exception:
+        return f"<{type(value).__name__}>"
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}..."
