@@ -18,7 +18,7 @@ from celery_dblock.stores.base import Reading, Record
 from celery_dblock.stores.memory import MemoryBackend
 from celery_dblock.tasks.options import options_of
 from celery_dblock.util.threads import heartbeat
-from celery_dblock.util.units import LONGEST, SECOND, Duration, parse_duration
+from celery_dblock.util.units import LONGEST, SECOND, Duration, brief, parse_duration
 
 __all__ = ["LockTester", "dblock"]
 
@@ -73,7 +73,7 @@ class LockTester:
 
             dblock.advance("10m")
         """
-        length = checked(f"advance({duration!r})", duration, lambda value: parse_duration(value, least=0))
+        length = checked(f"advance({brief(duration)})", duration, lambda value: parse_duration(value, least=0))
         self._backend.sleep(length / SECOND)
 
     @contextmanager

@@ -18,6 +18,7 @@ from celery_dblock.beat import headers
 from celery_dblock.beat.entries import OPTIONS, Entry
 from celery_dblock.errors import DblockError
 from celery_dblock.telemetry import logs
+from celery_dblock.util import broker
 from celery_dblock.util.units import to_datetime
 
 _RECONNECT_EVERY = 1.0
@@ -148,7 +149,8 @@ def _message_for(entry: Entry, slot: int, token: str) -> Any:
     if entry.catchup == "all":
         ours[headers.CATCHUP] = "all"
     # Celery's own retry could deliver one token twice, and both would run. The ledger retries with a new token.
-    message.options = {"task_id": token, **options, "headers": given | ours, "retry": False}
+    fixed = {"headers": given | ours, "retry": False}
+    message.options = {"task_id": token, "timeout": broker.CONFIRM_TIMEOUT, **options, **fixed}
     return message
 
 

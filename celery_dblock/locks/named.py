@@ -13,7 +13,7 @@ from celery_dblock.policy.model import Attempt, Limits, Outcome, parse_concurren
 from celery_dblock.settings import checked, parse_ttl
 from celery_dblock.stores.connect import store_for
 from celery_dblock.util.text import shorten
-from celery_dblock.util.units import Duration, parse_duration, parse_rate
+from celery_dblock.util.units import Duration, brief, parse_duration, parse_rate
 
 
 @contextmanager
@@ -48,17 +48,17 @@ def lock(
             print("nobody else is exporting")
     """
     if not isinstance(name, str) or not name:
-        raise ConfigurationError(f"lock({name!r}) is not valid: give the lock a name")
+        raise ConfigurationError(f"lock({brief(name)}) is not valid: give the lock a name")
     if concurrency is None and interval is None and rate is None:
         raise ConfigurationError(f"lock({name!r}) limits nothing: give concurrency, interval or rate")
     store, key, of = store_for(app_or_default(app)), shorten(name), f"lock({name!r}):"
     limits = Limits(
-        concurrency=checked(f"{of} concurrency={concurrency!r}", concurrency, parse_concurrency),
-        interval=None if interval is None else checked(f"{of} interval={interval!r}", interval, parse_duration),
-        rate=None if rate is None else checked(f"{of} rate={rate!r}", rate, parse_rate),
-        ttl=store.settings.ttl if ttl is None else checked(f"{of} ttl={ttl!r}", ttl, parse_ttl),
+        concurrency=checked(f"{of} concurrency={brief(concurrency)}", concurrency, parse_concurrency),
+        interval=None if interval is None else checked(f"{of} interval={brief(interval)}", interval, parse_duration),
+        rate=None if rate is None else checked(f"{of} rate={brief(rate)}", rate, parse_rate),
+        ttl=store.settings.ttl if ttl is None else checked(f"{of} ttl={brief(ttl)}", ttl, parse_ttl),
     )
-    timeout = checked(f"{of} wait={wait!r}", wait, lambda value: parse_duration(value, least=0))
+    timeout = checked(f"{of} wait={brief(wait)}", wait, lambda value: parse_duration(value, least=0))
     attempt = Attempt(limits, "defer" if timeout else "drop", random_id())
     answer = acquire_in_place(store, key, attempt, None, timeout, through_outages=True)
     if not isinstance(answer, LeaseKeeper):

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from celery_dblock.errors import ConfigurationError, StoreUnavailable
+from celery_dblock.errors import ConfigurationError, Contended, StoreUnavailable
+from celery_dblock.stores.crowding import ServerFull
 
 # The first remedy whose pattern is found in the driver's message applies.
 _REMEDIES = {
@@ -34,6 +35,10 @@ BAD_ARGUMENT = (TypeError, ValueError, AttributeError, NotImplementedError)
 
 
 def remedy_for(error: StoreUnavailable) -> str:
+    if isinstance(error.__cause__, ServerFull):
+        return "let the server take more connections, or put a pooler in front of it"
+    if isinstance(error, Contended):
+        return "look for what keeps it busy, such as a long transaction, or raise dblock_timeout"
     cause = str(error).partition(" is unavailable: ")[2]
     return next(remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, cause, re.IGNORECASE))
 

@@ -19,6 +19,7 @@ from celery_dblock.policy.model import Outcome
 from celery_dblock.stores.connect import store_for
 from celery_dblock.tasks import wrapping
 from celery_dblock.tasks.execution import running_execution
+from celery_dblock.tasks.ignored import warn_of_call_options
 from celery_dblock.tasks.options import options_of
 from celery_dblock.tasks.publish import publish
 from celery_dblock.util.units import Duration
@@ -110,6 +111,7 @@ class LockedTask(Task):  # type: ignore[type-arg]
         **options: Any,
     ) -> Any:
         """Send a call as Celery does. With ``lock_unique``, this may return an earlier call's result instead."""
+        warn_of_call_options(self, options)
         send = partial(super().apply_async, args, kwargs, shadow=shadow)  # type: ignore[arg-type]
         options.update(task_id=task_id, producer=producer, link=link, link_error=link_error)
         is_locked = wrapping.locking_class(self)

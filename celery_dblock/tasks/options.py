@@ -10,6 +10,7 @@ from celery_dblock.errors import ConfigurationError
 from celery_dblock.policy.model import Limits, parse_concurrency
 from celery_dblock.settings import checked, one_of, parse_on_store_error, parse_ttl, read_settings, suggestion
 from celery_dblock.tasks import CeleryTask
+from celery_dblock.tasks.arguments import option_of, positional_names
 from celery_dblock.tasks.keys import KeyMaker
 from celery_dblock.util.units import brief, parse_duration, parse_rate
 
@@ -34,9 +35,10 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "lock_debounce": parse_duration,
     "lock_debounce_max": parse_duration,
 }
+OPTION_NAMES = tuple(_PARSERS)
 _REQUIRED = ("lock_key", "lock_on_conflict", "lock_unique", "lock_unique_ttl")
 
-_OPTIONS_OF_OTHER_LIBRARIES = {
+OPTIONS_OF_OTHER_LIBRARIES = {
     "once": "celery-once: use lock_unique, and lock_key for its keys",
     "unique_on": "celery-singleton: use lock_key",
     "raise_on_duplicate": 'celery-singleton: use lock_unique="raise"',
@@ -92,10 +94,7 @@ def _read_options(task: CeleryTask) -> Options:
 
 
 def _parsed(task: CeleryTask, name: str) -> Any:
-    # Plain getattr would turn a function, such as a lock_key, into a bound method.
-    value = inspect.getattr_static(task, name)
-    if not inspect.isfunction(value):
-        value = getattr(task, name)
+    value = option_of(task, name)
     if value is None and name not in _REQUIRED:
         return None
     return checked(f"Task {task.name}: {name}={brief(value)}", value, _PARSERS[name])
@@ -103,13 +102,35 @@ def _parsed(task: CeleryTask, name: str) -> Any:
 
 def _check_names(task: CeleryTask) -> None:
     for name in dir(task):
-        if name in _OPTIONS_OF_OTHER_LIBRARIES:
-            _reject(task, f"{name} is an option of {_OPTIONS_OF_OTHER_LIBRARIES[name]}")
-        if name.lower().startswith("lock_") and name not in _PARSERS and name != "lock_status":
-            # A user's class may have its own methods that start with lock_. Only object to one that looks misspelt.
-            is_method = inspect.isroutine(inspect.getattr_static(task, name))
-            if not is_method or difflib.get_close_matches(name, _PARSERS, cutoff=0.75):
-                _reject(task, f"there is no option {name}: {suggestion(name, _PARSERS)}")
+        if name in OPTIONS_OF_OTHER_LIBRARIES:
+            _reject(task, f"{name} is an option of {OPTIONS_OF_OTHER_LIBRARIES[name]}")
+    for name in unknown_names(task):
+        is_function = inspect.isroutine(inspect.getattr_static(task, name))
+        # A class may have its own methods, such as lock_table. So a method must be very like an option to be a typo.
+        likeness = 0.87 if is_function and is_own_method(task, name) else 0.75
+        if not is_function or difflib.get_close_matches(name, _PARSERS, cutoff=likeness):
+            _reject(task, f"there is no option {name}: {suggestion(name, _PARSERS)}")
+
+
+def unknown_names(task: CeleryTask) -> list[str]:
+    """Return the task's attributes that are named like options, but are none."""
+    return [name for name in dir(task) if name.lower().startswith("lock_") and name not in (*_PARSERS, "lock_status")]
+
+
+def is_own_method(task: CeleryTask, name: str) -> bool:
+    """Tell a method of the user's, such as ``def lock_order(self)``, from a function that is meant as an option."""
+    value = inspect.getattr_static(task, name)
+    function = value.__func__ if isinstance(value, staticmethod) else value
+    if getattr(function, "__name__", None) == "<lambda>":
+        return False
+    if inspect.isfunction(value) and positional_names(inspect.signature(value))[:1] == ["self"]:
+        return True
+    # ``@app.task`` puts its options in a class that it makes, which has a ``__wrapped__``. People write the others.
+    owner = next((kind for kind in type(task).__mro__ if name in vars(kind)), None)
+    if owner is None or "__wrapped__" in vars(owner):
+        return False
+    # A function at the top of a module, with no ``self``, has been assigned to the name as an option would be.
+    return not inspect.isfunction(value) or "." in value.__qualname__
 
 
 def _check_combination(task: CeleryTask, options: Options) -> None:

@@ -39,7 +39,7 @@ def wrap(cls: type[CeleryTask]) -> None:
     signals.task_retry.connect(_on_retry)
     if cls.track_started:
         signals.task_prerun.connect(_on_prerun)
-    if _is_overridden(cls, "before_start") and not _is_wrapper(vars(cls).get("before_start")):
+    if is_overridden(cls, "before_start") and not _is_wrapper(vars(cls).get("before_start")):
         _wrap_before_start(cls)
         signals.task_postrun.connect(_on_postrun)
 
@@ -53,7 +53,7 @@ def locking_class(task: object) -> type | None:
 
 
 def _wrap_call(cls: type[CeleryTask]) -> None:
-    inner, is_overridden = _unwrapped(cls, "__call__"), _is_overridden(cls, "__call__")
+    inner, has_own_call = _unwrapped(cls, "__call__"), is_overridden(cls, "__call__")
 
     def __call__(task: CeleryTask, /, *args: Any, **kwargs: Any) -> object:
         if locking_class(task) is not cls:
@@ -64,7 +64,7 @@ def _wrap_call(cls: type[CeleryTask]) -> None:
             execution = Execution(task, is_direct=True)
         execution.was_called = True
         # Celery's tracer also goes straight to `run`, for a task that has no __call__ of its own.
-        body = partial(inner, task) if is_overridden or execution.is_direct else task.run
+        body = partial(inner, task) if has_own_call or execution.is_direct else task.run
         try:
             result = execute(execution, body, args, kwargs)
         except BaseException as error:
@@ -143,7 +143,7 @@ def _is_wrapper(method: object) -> bool:
     return hasattr(method, "_dblock_wraps")
 
 
-def _is_overridden(cls: type[CeleryTask], name: str) -> bool:
+def is_overridden(cls: type[CeleryTask], name: str) -> bool:
     """Whether any class below Celery's ``Task`` defines this method, leaving our wrappers aside."""
     methods = (vars(kind).get(name) for kind in cls.__mro__[: cls.__mro__.index(Task)])
     return any(getattr(method, "_dblock_wraps", method) for method in methods)

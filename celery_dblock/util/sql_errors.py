@@ -11,4 +11,7 @@ def is_contention(error: DBAPIError) -> bool:
     if cause is None or not cause.args:
         return False
     state = getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
+    if isinstance(cause.args[0], dict):
+        # pg8000 gives the server's fields as a dict.
+        state = cause.args[0].get("C")
     return state in _POSTGRESQL or cause.args[0] in _MYSQL or "database is locked" in str(cause)

@@ -6,14 +6,11 @@ import logging
 import math
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable
-from concurrent import futures
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
 Job = Callable[[], object]
 
 _logger = logging.getLogger("celery_dblock")
@@ -34,23 +31,6 @@ def native(module: str, name: str) -> Any:
     if monkey := sys.modules.get("gevent.monkey"):
         return monkey.get_original(module, name)
     return getattr(importlib.import_module(module), name)
-
-
-def call_with_deadline(deadline: float, work: Callable[[], T]) -> T:
-    """Run work that takes no timeout of its own on another thread, and stop waiting for it at the deadline."""
-    future: futures.Future[T] = futures.Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    # Not an executor, whose threads would keep the process from exiting while the work hangs.
-    threading.Thread(target=run, name="dblock-deadline", daemon=True).start()
-    if not futures.wait([future], max(0, deadline - time.monotonic())).done:
-        raise TimeoutError("no answer in time")
-    return future.result()
 
 
 class NativeEvent:

@@ -1,5 +1,8 @@
 """Each pool, under each way in which a task can end."""
 
+import subprocess
+import sys
+
 import pytest
 
 from celery_dblock import TaskDropped, lock
@@ -39,13 +42,6 @@ async def waits(self, gate):
 @app.task(base=SingletonTask, name="yields", lock_ttl=3600, shared=False)
 def yields():
     yield
-
-@app.task(base=SingletonTask, name="forks", bind=True, lock_ttl=3, shared=False)
-def forks(self):
-    if not (pid := os.fork()):
-        time.sleep(3)
-        sys.exit(int(self.lease.lost))
-    journal.note("forked", status=os.waitpid(pid, 0)[1], holders=len(self.lock_status().holders))
 """
 
 ANYWHERE = ["return", "raise", "retry", "replace", "ignore", "reject"]
@@ -103,12 +99,31 @@ def test_celery_aio_pool_drops_each_refused_message(project):
                 p.waits.delay("busy").get(timeout=60)
 
 
-def test_a_body_that_the_pool_never_runs_frees_its_lock_and_a_forked_child_frees_none(project):
+def test_a_body_that_the_pool_never_runs_frees_its_lock(project):
     p = project(SOURCE)
     worker = p.worker()
-    p.forks.delay()
     for task, args in ((p.waits, ["never"]), (p.yields, [])):
         task.delay(*args).get(timeout=60, propagate=False)
         wait_for(lambda: not task.lock_status(*args).holders)  # noqa: B023
-    assert p.wait("forked")[0]["holders"] == 1
     assert "Task yields is a generator" in worker.log
+
+
+FORKING = """
+import sys
+from celery_dblock import SingletonTask
+
+@app.task(base=SingletonTask, name="forks", bind=True, shared=False)
+def forks(self):
+    if not (pid := os.fork()):
+        # As if the lease that this child knows of had run out.
+        self.lease._keeper._renewed_at -= 100
+        sys.exit(int(self.lease.lost))
+    print(os.waitpid(pid, 0)[1], len(self.lock_status().holders))
+
+forks.apply()
+"""
+
+
+def test_a_child_that_a_task_forks_sees_the_lease_and_does_not_release_it(project):
+    p = project(FORKING)
+    assert subprocess.check_output([sys.executable, p.path], env=p.env, text=True, timeout=120) == "0 1\n"

@@ -1,6 +1,9 @@
 """Wrong options and settings, the default store, and the errors."""
 
 import pickle
+from datetime import timedelta
+from decimal import Decimal
+from functools import partial
 
 import pytest
 from celery import Celery
@@ -172,3 +175,54 @@ def test_errors_survive_pickle_and_the_result_backend(make_app, name, serializer
     for copy in (pickle.loads(pickle.dumps(error)), app.AsyncResult(name + serializer).result):
         assert isinstance(copy, celery_dblock.DblockError)
         assert (type(copy), str(copy), vars(copy)) == (kind, "why", vars(error))
+
+
+ABSURD = {
+    "too big for a float": 10**400,
+    "too big to print": 10**5000,
+    "far below zero": -(10**5000),
+    "infinity": float("inf"),
+    "not a number": float("nan"),
+    "huge Decimal": Decimal("1e999999"),
+    "signalling Decimal": Decimal("sNaN"),
+    "many digits": "9" * 10**6,
+    "many digits a second": "9" * 5000 + "/s",
+    "many terms": "1s" * 10**5 + "!",
+    "next to nothing a second": "0." + "0" * 50 + "1/s",
+    "longest timedelta": timedelta.max,
+    "list of huge numbers": [10**5000],
+}
+
+
+@pytest.mark.parametrize("value", ABSURD.values(), ids=list(ABSURD))
+def test_an_absurd_value_is_a_short_error_with_a_remedy(make_app, value):
+    def refusal(name, use):
+        with pytest.raises(ConfigurationError, match=f"{name}.* is not valid: .*(give|no parameter)") as raised:
+            use()
+        assert len(str(raised.value)) < 700
+
+    app = make_app()
+    for name in ("lock_interval", "lock_rate", "lock_concurrency", "lock_ttl", "lock_on_conflict", "lock_key"):
+        refusal(name, as_task(app, lambda: None, name=name, base=SingletonTask, **{name: value}))
+    for name in ("dblock_ttl", "dblock_timeout", "dblock_max_delay", "dblock_table"):
+        refusal(name, partial(store_for, make_app(**{name: value})))
+    refusal("visibility_timeout", partial(store_for, make_app(broker_transport_options={"visibility_timeout": value})))
+
+
+@pytest.mark.parametrize("name", ["interval", "rate", "ttl", "wait", "concurrency"])
+@pytest.mark.parametrize("value", [10**400, "9" * 10**6], ids=["number", "text"])
+def test_an_absurd_argument_to_lock_is_a_short_error(app, name, value):
+    with pytest.raises(ConfigurationError, match=name) as raised, lock("key", app=app, **{name: value}):
+        pass
+    assert len(str(raised.value)) < 700
+
+
+def test_a_timeout_that_no_socket_can_take_is_refused():
+    with pytest.raises(ConfigurationError, match="give at most 24 days"):
+        chosen(broker_url="memory://", dblock_timeout="52 weeks")
+
+
+@pytest.mark.parametrize("seconds", ["3600", 2**63 - 1, 0, None])
+def test_a_visibility_timeout_may_be_text_or_stand_for_never(seconds):
+    options = {"visibility_timeout": seconds}
+    assert chosen(broker_url="memory://", broker_transport_options=options).settings.max_delay == 300 * SECOND

@@ -12,6 +12,7 @@ from sqlalchemy.exc import DBAPIError, IntegrityError, SQLAlchemyError
 from sqlalchemy.schema import CreateTable
 
 from celery_dblock.stores.base import NO_RECORD, PAGE, Backend, Connection, Page, Reading, Record
+from celery_dblock.stores.crowding import Crowding, FileLocked, LostRace
 from celery_dblock.stores.sql.engines import EngineCallback, SessionFactory
 from celery_dblock.stores.sql.sessions import Session
 from celery_dblock.stores.urls import redact, secrets_of
@@ -96,6 +97,11 @@ class SqlBackend(Backend):
         cause = error.orig if isinstance(error, DBAPIError) else None
         return super().describe(cause if isinstance(cause, Exception) else error)
 
+    def as_crowding(self, error: Exception) -> Crowding | None:
+        if isinstance(error, DBAPIError) and is_contention(error):
+            return (FileLocked if self._sessions.dialect.name == "sqlite" else LostRace)(self.describe(error))
+        return super().as_crowding(error)
+
 
 class SqlConnection(Connection):
     def __init__(self, backend: SqlBackend, session: Session) -> None:
@@ -139,6 +145,6 @@ class SqlConnection(Connection):
         try:
             return self._session.execute(statement, values, self.deadline)[1] != 0
         except DBAPIError as error:
-            if isinstance(error, IntegrityError) or is_contention(error):
+            if isinstance(error, IntegrityError) or isinstance(self._sql.as_crowding(error), LostRace):
                 return False
             raise

@@ -1,0 +1,196 @@
+"""Gives names to the arguments of a call, and calls a function of them, such as a ``lock_key``.
+
+All of it works on what was sent, so a sender and a worker agree, and no code of the task or its decorators runs.
+"""
+
+import contextlib
+import inspect
+import sys
+import typing
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from types import MethodType
+from typing import Any
+
+from celery import Task
+
+from celery_dblock.errors import ConfigurationError
+from celery_dblock.tasks import Args, CeleryTask, Kwargs
+from celery_dblock.tasks.wrappers import Effect, effect_of_wrappers
+
+Named = dict[str, Any]
+
+
+def positional_names(signature: inspect.Signature) -> list[str]:
+    return [name for name, each in signature.parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+
+
+class Signature:
+    """Binds calls to parameters, and is faster than ``inspect`` for those with only positional arguments."""
+
+    def __init__(self, signature: inspect.Signature) -> None:
+        self.inspected, self.parameters = signature, signature.parameters
+        self.positional = positional_names(signature)
+        self.defaults = {name: each.default for name, each in self.parameters.items() if each.default is not each.empty}
+        is_simple = all(each.kind is each.POSITIONAL_OR_KEYWORD for each in self.parameters.values())
+        self._counts = range(len(self.parameters) - len(self.defaults), len(self.parameters) + 1 if is_simple else 0)
+
+    def bind(self, args: Args, kwargs: Kwargs) -> Named:
+        """Return the value of every parameter, or raise a TypeError."""
+        if not kwargs and len(args) in self._counts:
+            return self.defaults | dict(zip(self.positional, args, strict=False))
+        bound = self.inspected.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return bound.arguments
+
+    def unbind(self, arguments: Named) -> tuple[Args, Kwargs]:
+        """Turn the result of `bind` back into a call, with as many arguments by position as can be."""
+        bound = inspect.BoundArguments(self.inspected, arguments)
+        return bound.args, bound.kwargs
+
+
+class Parameters:
+    """The parameters of a task: those that its function declares, and those that its callers fill."""
+
+    def __init__(self, task: CeleryTask) -> None:
+        self.task_name, effect = task.name, effect_of_wrappers(task)
+        # A ``before_start`` is given the call's kwargs, and can change them.
+        self._is_wrapped = effect is not None or type(task).before_start is not Task.before_start
+        self._effect = effect or Effect()
+        self._models = _pydantic_models(task.run)
+        self.declared = self.sent = Signature(declared := inspect.signature(task.run))
+        self.shift, self.supplied = self._effect.shift, self._effect.supplied & set(declared.parameters)
+        if self.shift and 0 < self.shift <= len(self.declared.positional):
+            self.sent = Signature(declared.replace(parameters=list(declared.parameters.values())[self.shift :]))
+        elif self.shift:
+            self.shift = None
+
+    def bind(self, args: Args, kwargs: Kwargs) -> Named | None:
+        """Bind a call to the parameters that callers fill. None is for a misfit that a wrapper may mend."""
+        try:
+            return self._with_models(self.sent.bind(args, kwargs))
+        except TypeError:
+            if self._is_wrapped:
+                return None
+            raise
+
+    def are_in_place(self, args: Args, kwargs: Kwargs, wanted: Collection[str] = ()) -> bool:
+        """Whether it is sure which parameters the positional arguments of a call reach."""
+        if self.shift is not None or not args:
+            return True
+        if self._effect.may_consume:
+            return False
+        # A wrapper might put an argument in front. It cannot if the call leaves no room for one, and it does not if the
+        # user wants the first parameter, since only what is sent can be part of a key.
+        names = self.sent.positional
+        if names and names[0] in wanted:
+            return True
+        if len(args) < len(names):
+            return names[len(args)] in kwargs
+        return not any(each.kind is each.VAR_POSITIONAL for each in self.sent.parameters.values())
+
+    def named(self, args: Args, kwargs: Kwargs, wanted: Collection[str]) -> Named:
+        """Return the values whose names are sure, including the defaults that will be used."""
+        if not self.are_in_place(args, kwargs, wanted):
+            return self._with_models(dict(kwargs))
+        arguments = self.bind(args, kwargs)
+        if arguments is not None and not self.supplied:
+            return arguments
+        given = {**dict(zip(self.sent.positional, args, strict=False)), **kwargs}
+        values = self._with_models(self.sent.defaults | given) if arguments is None else arguments
+        return {name: value for name, value in values.items() if name in given or name not in self.supplied}
+
+    def _with_models(self, arguments: Named) -> Named:
+        for name, model in self._models.items():
+            # The sender has a pydantic model where the worker has a dict. If that is invalid, the task will say so.
+            if isinstance(arguments.get(name), dict):
+                with contextlib.suppress(ValueError):
+                    arguments[name] = _without_random_defaults(model.model_validate(arguments[name]))
+        return arguments
+
+
+class ArgumentFunction:
+    """An option that is a function of the task's arguments. Call it with a call's args and kwargs."""
+
+    def __init__(self, parameters: Parameters, option: str, function: Callable[..., object]) -> None:
+        self._parameters, self._option, self._function = parameters, option, function
+        try:
+            self._signature = inspect.signature(function)
+        except ValueError:
+            # The function is a built-in that has no signature.
+            self._signature = inspect.signature(lambda *args, **kwargs: None)
+
+    def __call__(self, args: Args, kwargs: Kwargs) -> object:
+        for some_args, some_kwargs in self._ways_to_call(args, kwargs):
+            try:
+                self._signature.bind(*some_args, **some_kwargs)
+            except TypeError:
+                continue
+            return self._function(*some_args, **some_kwargs)
+        raise ConfigurationError(
+            f"Task {self._parameters.task_name}: {self._option} takes ({', '.join(self._signature.parameters)}), which "
+            f"does not fit a call with {len(args)} positional argument(s) and the keywords {sorted(kwargs)}: let it "
+            "take the arguments as they are sent, and none that a decorator or a base class supplies"
+        )
+
+    def _ways_to_call(self, args: Args, kwargs: Kwargs) -> Iterator[tuple[Args, Kwargs]]:
+        parameters, takes = self._parameters, self._signature.parameters
+        if (takes.keys() & parameters.declared.parameters.keys()) - parameters.sent.parameters.keys():
+            return
+        if not parameters.are_in_place(args, kwargs, takes):
+            yield args, kwargs
+        elif (arguments := parameters.bind(args, kwargs)) is not None:
+            yield (call := parameters.sent.unbind(arguments))
+            # The function takes arguments by name, as in ``lambda tenant, **rest: tenant``.
+            yield (), {**dict(zip(parameters.sent.parameters, call[0], strict=False)), **call[1]}
+        else:
+            yield args, kwargs
+        named = parameters.named(args, kwargs, takes)
+        yield (), named
+        yield (), {name: value for name, value in named.items() if name in takes}
+
+
+def option_of(task: CeleryTask, name: str) -> Any:
+    """Return an option's value. A function is bound to the task only if it is written as a method."""
+    # Plain getattr would bind every function, since ``@app.task`` makes its options attributes of a class.
+    value = inspect.getattr_static(task, name)
+    if isinstance(value, partial):
+        return value
+    if not inspect.isfunction(value):
+        return getattr(task, name)
+    return MethodType(value, task) if _is_method(value, task) else value
+
+
+def _is_method(function: Callable[..., object], task: CeleryTask) -> bool:
+    """A function in a class's body may also leave out ``self``, so its first parameter decides."""
+    own, declared = positional_names(inspect.signature(function)), list(inspect.signature(task.run).parameters)
+    if not own or own[0] in declared:
+        return False
+    is_in_class = function.__qualname__.rpartition(".")[0] in {kind.__qualname__ for kind in type(task).__mro__}
+    return own[0] == "self" or (is_in_class and (own[0] == "task" or (own[1:] != [] and own[1:2] == declared[:1])))
+
+
+def _without_random_defaults(model: Any) -> Any:
+    """Blank the defaults that are new each time, such as a UUID. They would give one call many keys."""
+    random: dict[str, None] = {}
+    for name, field in type(model).model_fields.items():
+        with contextlib.suppress(TypeError):
+            if name not in model.model_fields_set and field.default_factory() != getattr(model, name):
+                random[name] = None
+    return model.model_copy(update=random)
+
+
+def _pydantic_models(run: Callable[..., object]) -> dict[str, Any]:
+    if (pydantic := sys.modules.get("pydantic")) is None:
+        return {}
+    try:
+        hints = typing.get_type_hints(inspect.unwrap(run))
+    except (NameError, TypeError):
+        hints = getattr(inspect.unwrap(run), "__annotations__", {})
+    return {
+        name: kind
+        for name, hint in hints.items()
+        for kind in (hint, *typing.get_args(hint))
+        if hasattr(kind, "model_validate") and isinstance(kind, type) and issubclass(kind, pydantic.BaseModel)
+        if kind is hint or type(None) in typing.get_args(hint)
+    }
