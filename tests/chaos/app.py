@@ -9,20 +9,37 @@ LIMITS = {
     "spaced": (1, 1, None),
     "paced": (None, None, 3),
     "merged": (1, None, None),
+    "hurried": (1, None, None),
+    "crowded": (40, None, None),
 }
 
-SOURCE = """
+# These two have a worker each, on a queue of their name. It is never stopped, and it waits longer for the store.
+OWN_WORKERS = {"hurried": {"concurrency": 2}, "crowded": {"pool": "gevent", "concurrency": 200}}
+SOFT_TIME_LIMIT = 4
+
+SOURCE = (
+    f"SOFT_TIME_LIMIT = {SOFT_TIME_LIMIT}"
+    + """
+from celery.exceptions import SoftTimeLimitExceeded
 from celery_dblock import SingletonTask, ThrottledTask
+
+app.conf.dblock_timeout = int(os.environ.get("STORE_TIMEOUT", 2))
+app.conf.task_routes = {name: {"queue": f"{app.main}-{name}"} for name in ("hurried", "crowded")}
 
 def work(self, key, seconds, fails):
     about = {"run": os.urandom(6).hex(), "task": self.name, "id": self.request.id, "key": key}
     journal.note("start", wall=time.time(), token=self.lease.token, retries=self.request.retries, **about)
     until = time.monotonic() + seconds
-    while time.monotonic() < until:
-        time.sleep(min(0.1, seconds))
-        before = time.monotonic()
-        if not self.lease.lost:
-            journal.note("holding", until=before, run=about["run"])
+    try:
+        while time.monotonic() < until:
+            time.sleep(min(0.1, seconds))
+            before = time.monotonic()
+            if not self.lease.lost:
+                journal.note("holding", until=before, run=about["run"])
+    except SoftTimeLimitExceeded:
+        if seconds < SOFT_TIME_LIMIT:
+            raise
+    journal.note("end", run=about["run"])
     if self.request.retries < fails:
         raise self.retry(countdown=0)
 
@@ -32,6 +49,8 @@ for name, options in {
     "spaced": dict(base=SingletonTask, lock_interval=1, lock_on_conflict="drop"),
     "paced": dict(base=ThrottledTask, lock_rate="3/s"),
     "merged": dict(base=SingletonTask, lock_on_conflict="coalesce"),
+    "hurried": dict(base=SingletonTask, lock_on_conflict="defer", soft_time_limit=SOFT_TIME_LIMIT),
+    "crowded": dict(base=ThrottledTask, lock_concurrency=40, lock_ttl=30, lock_on_store_error="run"),
 }.items():
     app.task(work, name=name, bind=True, lock_key="key", shared=False, **options)
 
@@ -41,6 +60,7 @@ def tick(self):
 
 app.conf.beat_schedule["tick"] = {"task": "tick", "schedule": 1, "options": {"dblock_catchup": "all"}}
 """
+)
 
 BROKEN = """
 from celery_dblock.beat import ledger

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from tests.chaos.app import LIMITS
+from tests.chaos.app import LIMITS, TTL
 
 
 @dataclass
@@ -15,11 +15,24 @@ class History:
     """When each call was sent, by its id."""
     unfinished: list = field(default_factory=list)
     failed: list = field(default_factory=list)
+    dropped: list = field(default_factory=list)
+    steps: list = field(default_factory=list)
+    """When each step of the store's clock was made, and its size in seconds."""
+    frozen: list = field(default_factory=list)
+    """When a rate was seen to stand still after a step back."""
     exited: list = field(default_factory=list)
     faults: list = field(default_factory=list)
 
     def of(self, event):
         return [note for note in self.notes if note["event"] == event]
+
+    def may_overlap(self, at):
+        """A step forward ends every lease, and a holder learns of that only at its next renewal."""
+        return any(size > 0 and made - 0.1 <= at <= made + TTL + 1 for made, size in self.steps)
+
+    def clock_error(self, at):
+        """The most by which a lock's time can differ from the true time."""
+        return sum(abs(size) for made, size in self.steps if made <= at)
 
 
 def broken_promises(history):
@@ -28,19 +41,26 @@ def broken_promises(history):
     held_until = {note["run"]: note["until"] for note in history.of("holding")}
     by_lock = defaultdict(list)
     for start in history.of("start"):
+        # The only task that may run without its lock is never called during an outage.
+        if start["token"] is None:
+            found["ran without its lock"].append(start)
+            continue
         by_lock[start["task"], start["key"]].append(start)
         # Limits are judged by tokens, so each must be a true time of its start. SQLite's clock has milliseconds.
-        if not history.sent[start["id"]] - 0.1 <= start["token"] / 1e6 <= start["wall"] + 0.01:
+        error = history.clock_error(start["at"])
+        if not history.sent[start["id"]] - 0.1 - error <= start["token"] / 1e6 <= start["wall"] + 0.01 + error:
             found["tokens"].append(start)
     for (task, _), starts in by_lock.items():
         concurrency, interval, rate = LIMITS[task]
         holds = sorted(
             (start["at"], held_until[start["run"]], start["token"]) for start in starts if start["run"] in held_until
         )
-        found["concurrency"] += _crowds(holds, concurrency) if concurrency else []
+        crowds = _crowds(holds, concurrency) if concurrency else []
+        found["concurrency"] += [at for at in crowds if not history.may_overlap(at)]
         tokens = sorted(start["token"] for start in starts)
         found["tokens"] += [a for a, b in itertools.pairwise(tokens) if a == b]
-        found["tokens"] += [(a, b) for a, b in itertools.pairwise(holds) if concurrency == 1 and a[2] > b[2]]
+        in_turn = itertools.pairwise(holds) if concurrency == 1 else ()
+        found["tokens"] += [(a, b) for a, b in in_turn if a[2] > b[2] and not history.may_overlap(b[0])]
         firsts = sorted((start["token"], start["id"]) for start in starts if not start["retries"])
         pairs = itertools.pairwise(firsts) if interval else ()
         found["interval"] += [(a, b) for a, b in pairs if a[1] != b[1] and b[0] - a[0] < interval * 1e6]
@@ -52,7 +72,11 @@ def broken_promises(history):
     found["slot doubled"] = [slot for slot, calls in calls_of.items() if len(calls) > 1]
     found["slot lost"] = slot_gaps(history)
     found["call never ended"], found["call failed"] = history.unfinished, history.failed
-    found["process exited"] = history.exited
+    found["process exited"], found["rate frozen"] = history.exited, history.frozen
+    ended = {note["run"] for note in history.of("end")}
+    last_runs = {start["id"]: start["run"] for start in history.of("start")}
+    cut_short = {call for call, run in last_runs.items() if run not in ended}
+    found["started work dropped"] = [call for call in history.dropped if call in cut_short]
     if len(held_until) <= len(history.of("start")) / 2 or not calls_of:
         found["too little evidence"] = [f"{len(held_until)} runs held a lease, and {len(calls_of)} slots ran"]
     return {promise: evidence for promise, evidence in found.items() if evidence}

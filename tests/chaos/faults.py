@@ -7,18 +7,31 @@ import time
 
 import psutil
 
-from tests.chaos.app import TTL
+from tests.chaos.app import OWN_WORKERS, TTL
+from tests.support.processes import wait_for
 from tests.support.proxy import WRITE
 from tests.support.servers import Redis
 
 
 class Faults:
-    def __init__(self, project, server, link, generator):
-        self.project, self.server, self.link, self.random = project, server, link, generator
+    def __init__(self, project, server, link, clock, history, generator):
+        self.project, self.server, self.link, self.clock = project, server, link, clock
+        self.history, self.random = history, generator
+        self.others = [
+            project.start_worker("-Q", f"{project.name}-{name}", env={"STORE_TIMEOUT": "10"}, **options)
+            for name, options in OWN_WORKERS.items()
+        ]
         self.workers = project.workers(2, concurrency=3)
         self.beats = project.beats(2)
         self.all = [self.kill_worker, self.kill_child, self.kill_beat, self.pause_worker, self.pause_beat]
+        self.all += [self.restart_worker, self.crowd]
         self.all += [self.cut, self.silence, self.lose_replies, self.restart_store] if link else [self.lock_file]
+        self.all += [self.clock_ahead, self.clock_back] if clock else []
+
+    def send(self, name, *arguments):
+        sent, result = time.time(), self.project.app.send_task(name, arguments)
+        self.history.sent[result.id] = sent
+        return result
 
     def _pause(self):
         time.sleep(self.random.uniform(TTL + 0.5, TTL + 3))
@@ -26,6 +39,20 @@ class Faults:
     def kill_worker(self):
         self.workers.pop(self.random.randrange(2)).kill()
         self.workers.append(self.project.worker(concurrency=3))
+
+    def restart_worker(self):
+        """A warm shutdown, with calls that the worker has prefetched behind long ones."""
+        for name in ["pair"] * 2 + ["mutex", "spaced", "merged"] * 8:
+            self.send(name, 0, 1 if name == "pair" else 0.05, False)
+        worker = self.workers.pop(self.random.randrange(2))
+        worker.popen.terminate()
+        worker.popen.wait(120)
+        self.workers.append(self.project.worker(concurrency=3))
+
+    def crowd(self):
+        """Far more calls at once than a gevent worker has connections, on a store that works."""
+        for result in [self.send("crowded", 0, 0.2, False) for _ in range(200)]:
+            wait_for(result.ready, "the crowd to pass", timeout=150)
 
     def kill_child(self):
         # One that is at work: Celery's pool can hang when an idle child dies holding the pool's own lock.
@@ -73,6 +100,29 @@ class Faults:
         # A Redis that is killed forgets its locks, which is a stated limit. The databases must survive it.
         self.server.stop() if isinstance(self.server, Redis) else self.server.process.kill()
         self.server.start()
+
+    def clock_ahead(self):
+        with self._clock_at(4 * TTL):
+            time.sleep(self.random.uniform(0.2, 1.5))
+
+    def clock_back(self):
+        with self._clock_at(-30):
+            before, until = len(self.project.notes("start", task="paced")), time.monotonic() + 25
+            for _ in range(8):
+                self.send("paced", 0, 0.02, False)
+            while len(self.project.notes("start", task="paced")) < before + 5:
+                if time.monotonic() > until:
+                    self.history.frozen.append(until)
+                    return
+                time.sleep(0.5)
+
+    @contextlib.contextmanager
+    def _clock_at(self, offset):
+        self.history.steps.append((time.monotonic(), offset))
+        self.clock.set(offset)
+        yield
+        self.history.steps.append((time.monotonic(), -offset))
+        self.clock.set(0)
 
     def lock_file(self):
         path = self.project.app.conf.dblock_backend.removeprefix("sqlite:///")

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.chaos import app
 from tests.chaos.checker import History, slot_gaps
 from tests.chaos.faults import Faults
+from tests.support.clocks import Clock
 from tests.support.project import Project, in_processes
 from tests.support.proxy import Proxy
 from tests.support.servers import KINDS
@@ -17,22 +18,25 @@ _TIME_TO_REST = 150
 
 def run(servers, kind, seconds, seed, broken=False):
     with contextlib.ExitStack() as stack:
-        server = stack.enter_context(KINDS[kind]())
-        url = server.new_url()
+        server = KINDS[kind]()
+        # SQLite has no clock but its host's.
+        clock = None if kind == "sqlite" else Clock(server)
+        url = stack.enter_context(server).new_url()
         link = None if kind == "sqlite" else stack.enter_context(Proxy(url))
         settings = {"task_acks_late": True, "task_reject_on_worker_lost": True, "dblock_ttl": app.TTL}
-        settings |= {"dblock_timeout": 2, "dblock_max_delay": 5, "worker_lost_wait": 1}
+        settings |= {"dblock_max_delay": 5, "worker_lost_wait": 1}
         if kind == "mysql":
             settings["dblock_backend_options"] = {"connect_args": {"ssl_disabled": True}}
         source = app.SOURCE + (in_processes(app.BROKEN) if broken else "")
         places = (link.url if link else url, servers.url("rabbitmq"), servers.url("redis"))
         project = stack.enter_context(Project(source, *places, **settings))
         project.app.finalize()
-        faults, history = Faults(project, server, link, random.Random(seed)), History([])
+        history = History([])
+        faults = Faults(project, server, link, clock, history, random.Random(seed))
 
         until = time.monotonic() + seconds
         with ThreadPoolExecutor() as threads:
-            sending = threads.submit(_send_calls, project, history, random.Random(seed), until)
+            sending = threads.submit(_send_calls, faults, random.Random(seed), until)
             while time.monotonic() < until and not broken:
                 for fault in faults.random.sample(faults.all, len(faults.all)):
                     if time.monotonic() < until:
@@ -41,19 +45,20 @@ def run(servers, kind, seconds, seed, broken=False):
                         time.sleep(faults.random.uniform(0.5, 3))
             sending.result()
         _come_to_rest(project, history)
-        history.exited = [process.log[-3000:] for process in faults.workers + faults.beats if not process.is_alive]
+        processes = faults.workers + faults.others + faults.beats
+        history.exited = [process.log[-3000:] for process in processes if not process.is_alive]
         return history
 
 
-def _send_calls(project, history, generator, until):
+def _send_calls(faults, generator, until):
     while time.monotonic() < until:
-        name = generator.choice(list(app.LIMITS))
-        # A few runs outlast their lease.
-        seconds = app.TTL * 1.5 if generator.random() < 0.02 else generator.uniform(0.02, 0.3)
+        name = generator.choice([name for name in app.LIMITS if name != "crowded"])
+        # A few runs outlast their lease, or their soft time limit.
+        long = app.SOFT_TIME_LIMIT * 1.5 if name == "hurried" else app.TTL * 1.5
+        seconds = long if generator.random() < 0.02 else generator.uniform(0.02, 0.3)
         arguments = [generator.randrange(2) if name in ("mutex", "merged") else 0, seconds, generator.random() < 0.1]
         for _ in range(generator.choice([1, 1, 1, 6])):
-            sent = time.time()
-            history.sent[project.app.send_task(name, arguments).id] = sent
+            faults.send(name, *arguments)
         time.sleep(generator.uniform(0, 0.6))
 
 
@@ -74,3 +79,4 @@ def _come_to_rest(project, history):
         (call, states[call], [line for line in lines if call in line][-12:]) for call in history.unfinished
     ]
     history.failed = [repr(project.app.AsyncResult(call).result) for call in states if states[call] == "FAILURE"]
+    history.dropped = [call for call in states if states[call] == "REVOKED"]

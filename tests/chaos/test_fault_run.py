@@ -23,3 +23,9 @@ def test_the_checker_catches_what_went_missing():
     slots = [{"event": "slot", "slot": f"2030-01-01T00:00:0{second}+00:00", "id": second} for second in (1, 3)]
     found = broken_promises(History(slots, unfinished=["call"], failed=["error"], exited=["log"]))
     assert set(found) == {"slot lost", "call never ended", "call failed", "process exited", "too little evidence"}
+
+
+def test_the_checker_catches_unlocked_runs_dropped_work_and_frozen_rates():
+    start = {"event": "start", "id": "call", "run": "run", "token": None}
+    found = broken_promises(History([start], dropped=["call"], frozen=[1]))
+    assert set(found) == {"ran without its lock", "started work dropped", "rate frozen", "too little evidence"}
