@@ -71,5 +71,6 @@ def log_store(store: Store) -> None:
         for warning in store.retrying(lambda connection: connection.warnings(), timeout=_FIRST_CONTACT):
             logs.log(logging.WARNING, "store_unsafe", warning, store=label)
     except StoreUnavailable as error:
-        logs.log(logging.WARNING, "store_failed", f"{error}. Remedy: {remedy_for(error)}", store=label, error=error)
+        # The failure itself has been logged, as any is.
+        logs.log(logging.WARNING, "store_failed", f"Remedy for {label}: {remedy_for(error)}", store=label, error=error)
     store.pool.close_idle()

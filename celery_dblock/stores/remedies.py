@@ -27,7 +27,6 @@ _REMEDIES = {
     r"no such file|file \S+ does not exist": "correct the path of the socket or the TLS file, or start the server",
     r"no such table|n[o']t exist": "run the DDL of `dblock schema`, or set dblock_create_table = True",
     r"certificate|ssl|tls": "correct the TLS settings, such as the CA's file, in the URL or in dblock_backend_options",
-    r"": "check that it runs, and that this host can reach its address",
 }
 
 BAD_ARGUMENT = (TypeError, ValueError, AttributeError, NotImplementedError)
@@ -38,9 +37,13 @@ def remedy_for(error: StoreUnavailable) -> str:
     if isinstance(error.__cause__, ServerFull):
         return "let the server take more connections, or put a pooler in front of it"
     if isinstance(error, Contended):
-        return "look for what keeps it busy, such as a long transaction, or raise dblock_timeout"
-    cause = str(error).partition(" is unavailable: ")[2]
-    return next(remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, cause, re.IGNORECASE))
+        cause = str(error.__cause__)
+        otherwise = "look for what keeps it busy, such as a long transaction, or raise dblock_timeout"
+    else:
+        cause = str(error).partition(" is unavailable: ")[2]
+        otherwise = "check that it runs, and that this host can reach its address"
+    remedies = (remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, cause, re.IGNORECASE))
+    return next(remedies, otherwise)
 
 
 def refused_settings(driver: str, error: object, names: Iterable[str], secrets: Iterable[str]) -> Exception:
