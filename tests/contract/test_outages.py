@@ -129,6 +129,8 @@ def test_one_stuck_renewal_costs_no_other_lease(linked):
             assert sorted(held(direct)) == ["quick", "slow"]
             time.sleep(0.1)
         assert not quick.lost
+    # Let the stuck renewal end while the store can still be reached.
+    link.cut()
 
 
 def test_failed_releases_that_pile_up_cost_no_lease_and_few_connections(servers, make_app):

@@ -161,12 +161,15 @@ class SqlServer(Server):
 class MySQL(SqlServer):
     scheme, home = "mysql+pymysql://root", "mysql"
     own_arguments = ("--mysqlx=OFF", "--sync-binlog=0")
+    # On a busy disk, the syncs of a CREATE TABLE can outlast the store's timeout. Only a crash of the host needs them.
+    no_syncs = ("--innodb-flush-method=nosync",)
 
     def binary(self):
         return find("mysqld", _conda("mysql-server=8.4"), unless_version_has="MariaDB")
 
     def common(self):
-        return ["--no-defaults", f"--datadir={self.folder}/data", *(["--user=root"] if os.geteuid() == 0 else [])]
+        user = ["--user=root"] if os.geteuid() == 0 else []
+        return ["--no-defaults", f"--datadir={self.folder}/data", *user, *self.no_syncs]
 
     def prepare(self):
         self.run(self.binary(), *self.common(), f"--tmpdir={self.folder}", "--initialize-insecure")
@@ -180,6 +183,7 @@ class MySQL(SqlServer):
 
 class MariaDB(MySQL):
     own_arguments = ("--character-set-server=utf8mb4",)
+    no_syncs = (*MySQL.no_syncs, "--debug-no-sync")
 
     def binary(self):
         return find("mariadbd", "apt install mariadb-server")
