@@ -93,6 +93,9 @@ class Backend(ABC):
     transient_errors: tuple[type[Exception], ...] = ()
     """The driver's errors after which it is worth trying again."""
 
+    timeout_errors: tuple[type[Exception], ...] = (TimeoutError,)
+    """The errors that say only that no answer came."""
+
     needs_pruning = True
     """False for a store that removes expired records by itself."""
 

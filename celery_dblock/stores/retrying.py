@@ -11,15 +11,15 @@ from celery_dblock import signals
 from celery_dblock.errors import Contended, StoreUnavailable
 from celery_dblock.stores.base import Backend
 from celery_dblock.stores.contention import ContentionBackoff
-from celery_dblock.stores.crowding import Crowding, LostRace, PoolBusy, SlowAnswer
+from celery_dblock.stores.crowding import Crowding, LostRace, PoolBusy, ServerFull, SlowAnswer
 from celery_dblock.stores.outage import Outage
 from celery_dblock.stores.pool import Pool
 from celery_dblock.util import jitter
 
 T = TypeVar("T")
 
-_TRIES_TO_BELIEVE_AN_ERROR = 3
-"""Two tries can use up the time by being slow. If a store that answers reads fails more of them, it is refusing."""
+_TRIES_TO_BELIEVE_AN_ERROR = 2
+"""One error can be a dropped connection. If a store that answers reads gives more of them, it is refusing the work."""
 
 _STALL = 1.0
 """A process that wakes this long after its deadline was not running, so it cannot know that the store was silent."""
@@ -110,8 +110,7 @@ class Retrier:
         self, failures: list[tuple[float, Exception]], began: float, deadline: float, allowed: float
     ) -> StoreUnavailable:
         """Say why time ran out. In doubt that is crowding, because only an outage lets a call run without its lock."""
-        # The deadline often cuts the last try short. The error of the try before that names the real cause.
-        error = next((error for failed_at, error in reversed(failures) if failed_at < deadline), failures[-1][1])
+        error = self._real_cause(failures, deadline)
         cause, now, answered_at = self._backend.describe(error), time.monotonic(), self.outage.answered_at
         if isinstance(error, Crowding):
             if isinstance(error, PoolBusy) and answered_at < began:
@@ -123,12 +122,23 @@ class Retrier:
         if is_silent and now < deadline + _STALL:
             self.outage.note_silence(began, cause)
             return self._failure(cause)
-        last = [each for _, each in failures[-_TRIES_TO_BELIEVE_AN_ERROR:] if not isinstance(each, Crowding)]
-        if len(last) == _TRIES_TO_BELIEVE_AN_ERROR and len(unanswered) <= 1:
+        same = [failed_at for failed_at, each in failures if self._backend.describe(each) == cause]
+        is_refusal = len(same) >= _TRIES_TO_BELIEVE_AN_ERROR and same[-2] < answered_at
+        if is_refusal and not isinstance(error, self._backend.timeout_errors):
             return self._failure(cause)
         # Let the probe find out, or a caller that never has much time would never learn of an outage.
         self.outage.watch()
         return self._failure(cause, SlowAnswer(cause))
+
+    def _real_cause(self, failures: list[tuple[float, Exception]], deadline: float) -> Exception:
+        """Pick the error that says the most. The last one often says only that the deadline cut its try short."""
+        errors = [error for failed_at, error in failures if failed_at < deadline] or [failures[-1][1]]
+        # A full server may hang up before it can be heard, so its one clear answer counts for the other tries too.
+        if full := [error for error in errors if isinstance(error, ServerFull)]:
+            return full[-1]
+        if isinstance(errors[-1], timeouts := self._backend.timeout_errors):
+            return next((each for each in reversed(errors) if not isinstance(each, (Crowding, *timeouts))), errors[-1])
+        return errors[-1]
 
     def _failure(self, cause: str, crowding: Crowding | None = None) -> StoreUnavailable:
         for secret in self._backend.secrets:

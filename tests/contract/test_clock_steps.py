@@ -49,9 +49,7 @@ def tokens_of_starts(app, count, **limits):
 
 @pytest.mark.parametrize("step", [90, 7200])
 @pytest.mark.parametrize("second_has_ended", [False, True])
-def test_after_a_step_forward_a_holder_learns_of_a_takeover_at_its_next_renewal(
-    app, set_clock, step, second_has_ended
-):
+def test_after_a_step_forward_a_holder_learns_of_a_takeover_at_its_next_renewal(app, set_clock, step, second_has_ended):
     with lock("key", app=app) as first, contextlib.ExitStack() as second:
         set_clock(step)
         assert second.enter_context(lock("key", app=app)).token > first.token

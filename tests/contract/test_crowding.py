@@ -97,6 +97,15 @@ def test_on_a_full_server_a_holder_renews_and_a_newcomer_sees_no_outage(one_conn
     assert held(holder) == []
 
 
+def test_a_full_redis_is_heard_although_it_hangs_up(cleanup, make_app):
+    server = cleanup.enter_context(Redis())
+    cleanup.enter_context(server.client()).config_set("maxclients", 1)
+    store = store_for(make_app(server.new_url(), dblock_timeout=60))
+    for _ in range(30):
+        time.sleep(0.005)
+        assert store.answers()
+
+
 def test_a_store_that_refuses_writes_is_unavailable_but_can_still_be_read(cleanup, make_app):
     server = cleanup.enter_context(Redis("--min-replicas-to-write", 1))
     app = make_app(server.new_url(), dblock_timeout=2)

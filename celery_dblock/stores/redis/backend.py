@@ -43,6 +43,7 @@ _SCRIPT_SHA = hashlib.sha1(_SCRIPT.encode(), usedforsecurity=False).hexdigest()
 
 class RedisBackend(Backend):
     transient_errors = REDIS_ERRORS
+    timeout_errors = (TimeoutError, redis.exceptions.TimeoutError)
     needs_pruning = False
     swaps_without_reading = True
 

@@ -21,6 +21,10 @@ REDIS_ERRORS = (redis.exceptions.RedisError, redis.exceptions.RedisClusterExcept
 # The replies are read as protocol 2 gives them. Before 5.0, redis-py has no other, and no argument to choose one.
 _PROTOCOL = {"protocol": 2} if redis.VERSION >= (5,) else {}
 
+# A full server says so, and hangs up. If redis-py is still sending its own name then, it reports only a broken pipe.
+_KNOWN_ARGUMENTS = set(inspect.signature(redis.Redis).parameters)
+_OWN_NAME = {"driver_info"} & _KNOWN_ARGUMENTS or {"lib_name", "lib_version"} & _KNOWN_ARGUMENTS
+
 
 class ServerClient:
     """Keeps one redis-py connection. Its pool and its retries would cost more than the round trip does."""
@@ -94,7 +98,8 @@ class ClientFactory:
         self._timeout = timeout
         # redis-py must not retry, or it could apply a write twice. `Store` retries, and knows how to tell.
         self._timeouts = {"socket_timeout": timeout, "socket_connect_timeout": timeout, "retry": Retry(NoBackoff(), 0)}
-        self._arguments = self._target.arguments | self._timeouts | _PROTOCOL | {"decode_responses": False}
+        self._arguments = dict.fromkeys(_OWN_NAME) | self._target.arguments | self._timeouts | _PROTOCOL
+        self._arguments["decode_responses"] = False
         # `Store` gives one try half of its timeout, so that a silent connection leaves time for a new one.
         self._arguments["socket_timeout"] = timeout / 2
         if self._target.kind != "cluster":
@@ -102,7 +107,7 @@ class ClientFactory:
                 self._connection(self._target.hosts[0] if self._target.hosts else None)
             except (*BAD_ARGUMENT, redis.RedisError) as error:
                 raise self._refused(error) from None
-        elif unknown := set(self._arguments) - set(inspect.signature(redis.Redis).parameters) - {"address_remap"}:
+        elif unknown := set(self._arguments) - _KNOWN_ARGUMENTS - {"address_remap"}:
             # A cluster's client would drop these without a word.
             raise self._refused(f"it takes no {', '.join(sorted(unknown))}")
 
