@@ -131,6 +131,7 @@ def test_one_stuck_renewal_costs_no_other_lease(linked):
         assert not quick.lost
     # Let the stuck renewal end while the store can still be reached.
     link.cut()
+    wait_for(lambda: not heartbeat._busy, "the stuck renewal to end")
 
 
 def test_failed_releases_that_pile_up_cost_no_lease_and_few_connections(servers, make_app):
