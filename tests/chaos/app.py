@@ -26,8 +26,15 @@ from celery_dblock import SingletonTask, ThrottledTask
 app.conf.dblock_timeout = int(os.environ.get("STORE_TIMEOUT", 2))
 app.conf.task_routes = {name: {"queue": f"{app.main}-{name}"} for name in ("hurried", "crowded")}
 
+def note_when_asked(task, **_):
+    task.request.asked = time.monotonic()
+
+if os.environ.get("DBLOCK_TEST_PROCESS"):
+    signals.task_prerun.connect(note_when_asked)
+
 def work(self, key, seconds, fails):
     about = {"run": os.urandom(6).hex(), "task": self.name, "id": self.request.id, "key": key}
+    about["asked"] = self.request.asked
     journal.note("start", wall=time.time(), token=self.lease.token, retries=self.request.retries, **about)
     until = time.monotonic() + seconds
     try:

@@ -34,6 +34,17 @@ class History:
         """The most by which a lock's time can differ from the true time."""
         return sum(abs(size) for made, size in self.steps if made <= at)
 
+    def time_between(self, first, second):
+        """The longest that the store can have measured between admitting two starts, in seconds.
+
+        Tokens tell that exactly until the clock steps. Afterwards a lock's time may be ahead, and gives up its lead
+        whenever the lock is idle, so only the workers' clock can tell.
+        """
+        if not self.clock_error(second["at"]):
+            return (second["token"] - first["token"]) / 1e6
+        leaps = sum(size for made, size in self.steps if size > 0 and first["asked"] - 1 <= made <= second["at"])
+        return second["at"] - first["asked"] + leaps
+
 
 def broken_promises(history):
     """The name of each broken promise, with the evidence."""
@@ -57,14 +68,14 @@ def broken_promises(history):
         )
         crowds = _crowds(holds, concurrency) if concurrency else []
         found["concurrency"] += [at for at in crowds if not history.may_overlap(at)]
-        tokens = sorted(start["token"] for start in starts)
-        found["tokens"] += [a for a, b in itertools.pairwise(tokens) if a == b]
+        starts.sort(key=lambda start: start["token"])
+        found["tokens"] += [a for a, b in itertools.pairwise(starts) if a["token"] == b["token"]]
         in_turn = itertools.pairwise(holds) if concurrency == 1 else ()
         found["tokens"] += [(a, b) for a, b in in_turn if a[2] > b[2] and not history.may_overlap(b[0])]
-        firsts = sorted((start["token"], start["id"]) for start in starts if not start["retries"])
-        pairs = itertools.pairwise(firsts) if interval else ()
-        found["interval"] += [(a, b) for a, b in pairs if a[1] != b[1] and b[0] - a[0] < interval * 1e6]
-        found["rate"] += [(a, b) for a, b in zip(tokens, tokens[rate:], strict=False) if b - a <= 1e6] if rate else []
+        pairs = itertools.pairwise(start for start in starts if not start["retries"]) if interval else ()
+        found["interval"] += [(a, b) for a, b in pairs if a["id"] != b["id"] and history.time_between(a, b) < interval]
+        pairs = zip(starts, starts[rate:], strict=False) if rate else ()
+        found["rate"] += [(a, b) for a, b in pairs if history.time_between(a, b) <= 1]
 
     calls_of = defaultdict(set)
     for note in history.of("slot"):

@@ -29,3 +29,12 @@ def test_the_checker_catches_unlocked_runs_dropped_work_and_frozen_rates():
     start = {"event": "start", "id": "call", "run": "run", "token": None}
     found = broken_promises(History([start], dropped=["call"], frozen=[1]))
     assert set(found) == {"ran without its lock", "started work dropped", "rate frozen", "too little evidence"}
+
+
+@pytest.mark.parametrize(("seconds_apart", "is_broken"), [(0.9, True), (1.1, False)])
+def test_after_a_step_of_the_clock_the_checker_judges_an_interval_by_the_time_that_passed(seconds_apart, is_broken):
+    start = {"event": "start", "task": "spaced", "key": 0, "retries": 0, "wall": 100}
+    times = enumerate([100, 100 + seconds_apart])
+    starts = [start | {"id": n, "run": n, "token": 10**8 + n, "asked": at, "at": at} for n, at in times]
+    found = broken_promises(History(starts, sent={0: 100, 1: 100}, steps=[(50, -30)]))
+    assert ("interval" in found) is is_broken
