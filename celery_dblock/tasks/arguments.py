@@ -53,17 +53,18 @@ class Parameters:
     """The parameters of a task: those that its function declares, and those that its callers fill."""
 
     def __init__(self, task: CeleryTask) -> None:
-        self.task_name, effect = task.name, effect_of_wrappers(task)
+        self.task_name, self._models = task.name, _pydantic_models(task.run)
+        self.declared = declared = Signature(inspect.signature(task.run))
+        effect = effect_of_wrappers(task, declared.parameters, declared.positional)
         # A ``before_start`` is given the call's kwargs, and can change them.
         self._is_wrapped = effect is not None or type(task).before_start is not Task.before_start
-        self._effect = effect or Effect()
-        self._models = _pydantic_models(task.run)
-        self.declared = self.sent = Signature(declared := inspect.signature(task.run))
-        self.shift, self.supplied = self._effect.shift, self._effect.supplied & set(declared.parameters)
-        if self.shift and 0 < self.shift <= len(self.declared.positional):
-            self.sent = Signature(declared.replace(parameters=list(declared.parameters.values())[self.shift :]))
-        elif self.shift:
-            self.shift = None
+        positional, self.supplied, self._may_move_first = effect or Effect(declared.positional)
+        self.are_known = positional is not None
+        """Whether it is known which parameters the positional arguments of any call reach."""
+        self.skipped = set() if positional is None else set(declared.positional) - set(positional)
+        """The parameters that a wrapper always fills, so that a call's positional arguments pass them by."""
+        sent = [each for name, each in declared.parameters.items() if name not in self.skipped]
+        self.sent = Signature(declared.inspected.replace(parameters=sent))
 
     def bind(self, args: Args, kwargs: Kwargs) -> Named | None:
         """Bind a call to the parameters that callers fill. None is for a misfit that a wrapper may mend."""
@@ -76,9 +77,9 @@ class Parameters:
 
     def are_in_place(self, args: Args, kwargs: Kwargs, wanted: Collection[str] = ()) -> bool:
         """Whether it is sure which parameters the positional arguments of a call reach."""
-        if self.shift is not None or not args:
+        if self.are_known or not args:
             return True
-        if self._effect.may_consume:
+        if self._may_move_first:
             return False
         # A wrapper might put an argument in front. It cannot if the call leaves no room for one, and it does not if the
         # user wants the first parameter, since only what is sent can be part of a key.
@@ -137,17 +138,25 @@ class ArgumentFunction:
         parameters, takes = self._parameters, self._signature.parameters
         if (takes.keys() & parameters.declared.parameters.keys()) - parameters.sent.parameters.keys():
             return
-        if not parameters.are_in_place(args, kwargs, takes):
-            yield args, kwargs
-        elif (arguments := parameters.bind(args, kwargs)) is not None:
-            yield (call := parameters.sent.unbind(arguments))
+        kinds = {each.kind for each in takes.values()}
+        are_in_place = parameters.are_in_place(args, kwargs, takes)
+        if are_in_place and (arguments := parameters.bind(args, kwargs)) is not None:
+            by_position, by_keyword = parameters.sent.unbind(arguments)
+            yield by_position, by_keyword
             # The function takes arguments by name, as in ``lambda tenant, **rest: tenant``.
-            yield (), {**dict(zip(parameters.sent.parameters, call[0], strict=False)), **call[1]}
+            yield (), {**dict(zip(parameters.sent.parameters, by_position, strict=False)), **by_keyword}
+            if by_position and inspect.Parameter.VAR_POSITIONAL in kinds:
+                yield by_position, {}
         else:
             yield args, kwargs
+        # It may take only some of them. But if it were given none that it asks for, all calls would get one answer.
         named = parameters.named(args, kwargs, takes)
-        yield (), named
-        yield (), {name: value for name, value in named.items() if name in takes}
+        asked = {name for name, each in takes.items() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
+        is_served = bool(asked & named.keys()) and (are_in_place or asked <= named.keys())
+        if inspect.Parameter.VAR_KEYWORD in kinds and (is_served or are_in_place):
+            yield (), named
+        elif not takes or (is_served and inspect.Parameter.VAR_POSITIONAL not in kinds):
+            yield (), {name: value for name, value in named.items() if name in asked}
 
 
 def option_of(task: CeleryTask, name: str) -> Any:

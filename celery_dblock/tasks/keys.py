@@ -71,8 +71,10 @@ class KeyMaker:
         if arguments is None or self._hides_a_value(args, kwargs):
             is_sure = parameters.are_in_place(args, kwargs) and len(args) <= len(parameters.sent.positional)
             return [[], parameters.named(args, kwargs, ())] if is_sure else [args, kwargs]
-        if parameters.shift:
-            # Earlier releases knew nothing of the shift. Wrong names do no harm to a digest, so keep their keys.
+        # Earlier releases knew of no skipped parameters. Wrong names do no harm to a digest, so keep their keys.
+        if parameters.skipped and parameters.skipped <= parameters.declared.defaults.keys():
+            return parameters.declared.defaults | arguments
+        if parameters.skipped:
             with contextlib.suppress(TypeError):
                 return parameters.declared.bind(*parameters.sent.unbind(arguments))
         return arguments
@@ -80,7 +82,7 @@ class KeyMaker:
     def _hides_a_value(self, args: Args, kwargs: Kwargs) -> bool:
         """Whether binding could make a call look like another, by taking a value that was sent for a default."""
         parameters = self._parameters
-        if parameters.shift is not None and not parameters.supplied:
+        if parameters.are_known and not parameters.supplied:
             return False
         by_position, defaults = dict(zip(parameters.sent.positional, args, strict=False)), parameters.sent.defaults
         is_sure, given = parameters.are_in_place(args, kwargs), {**by_position, **kwargs}

@@ -2,158 +2,112 @@
 
 ``inspect.signature`` looks straight through ``functools.wraps``. So behind a decorator that supplies the first
 parameter of ``(session, tenant, page)``, it would take the page for the tenant. Only a wrapper's source tells such a
-decorator from one that passes everything on. This understands the plain call ``function(extra, *args, **kwargs)``, and
-reports anything else as unknown.
+decorator from one that passes everything on.
 """
 
-import ast
+import functools
 import inspect
-import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from celery import Task
 
 from celery_dblock.tasks import CeleryTask
+from celery_dblock.tasks.wrapper_source import ANY_KEYWORD, Passing, Route, WrapperSource
 
-Definition = ast.FunctionDef | ast.AsyncFunctionDef
+Declared = Mapping[str, inspect.Parameter]
+
+_PASS_ALL_ON = ("celery", "pydantic", "asgiref", "functools")
+"""The packages whose wrappers are known to leave each argument in its place."""
 
 
 class Effect(NamedTuple):
-    """What one or more wrappers do to a call."""
+    """What all of a task's wrappers do to a call."""
 
-    shift: int | None = 0
-    """How many arguments they put before those that were sent. It is negative if they keep some, or None if unknown."""
+    positional: list[str] | None
+    """The parameters that the positional arguments of a call reach, in order, or None if that is unknown."""
     supplied: frozenset[str] = frozenset()
-    """The keywords that they may fill in. If a call leaves one out, the function's default is not its value."""
-    may_consume: bool = False
-    """Whether one of them may keep the first argument for itself."""
+    """The parameters that they may fill in. If a call leaves one out, the function's default is not its value."""
+    may_move_first: bool = False
+    """Whether one of them may keep the first argument for itself, or pass it on in another place."""
 
 
-def effect_of_wrappers(task: CeleryTask) -> Effect | None:
-    """Return None for a task that has no wrappers."""
-    effects = [*_effects_of_base_classes(task), *_effects_of_decorators(task.run)]
-    if not effects:
+def effect_of_wrappers(task: CeleryTask, declared: Declared, positional: list[str]) -> Effect | None:
+    """Take the parameters of the task's function. Returns None for a task that has no wrappers."""
+    passings = [*_base_classes(task), *_decorators(task.run, declared)]
+    if not passings:
         return None
-    shifts = [effect.shift for effect in effects]
-    return Effect(
-        None if None in shifts else sum(filter(None, shifts)),
-        frozenset(name for effect in effects for name in effect.supplied),
-        any(effect.may_consume for effect in effects),
-    )
+    reached: list[str] | None = positional
+    for passing in reversed(passings):
+        reached = None if reached is None or passing.route is None else _reached_through(passing.route, reached)
+    keywords = {name for passing in passings for name in passing.keywords}
+    supplied = frozenset(name for name in declared if name in keywords or ANY_KEYWORD in keywords)
+    return Effect(reached, supplied, any(passing.may_move_first for passing in passings))
 
 
-def _effects_of_base_classes(task: CeleryTask) -> Iterator[Effect]:
+def _reached_through(route: Route, inner: list[str]) -> list[str] | None:
+    """Return the parameters that a wrapper's arguments reach, given those that its own call reaches."""
+    if route.places == tuple(range(route.rest_at)):
+        return inner
+    if route.rest_at > len(inner) or any(isinstance(place, str) and place not in inner for place in route.places):
+        return None
+    places = [inner.index(place) if isinstance(place, str) else place for place in route.places]
+    if places != sorted(set(places)):
+        return None
+    return [*(inner[place] for place in places), *inner[max([route.rest_at, *(place + 1 for place in places)]) :]]
+
+
+def _base_classes(task: CeleryTask) -> Iterator[Passing]:
     for kind in type(task).__mro__[: type(task).__mro__.index(Task)]:
         method = vars(kind).get("__call__")
         if not (method := getattr(method, "_dblock_wraps", method)):
             continue
-        yield from _effects_of_decorators(method)
-        definition = _definition(inspect.unwrap(method))
-        calls = [call for call in _calls(definition) if getattr(call.func, "attr", None) in ("run", "__call__")]
-        yield _effect(definition, [_without_self(call) for call in calls], own_from=1)
-        if calls and all(ast.unparse(call.func).endswith(".run") for call in calls):
+        yield from _decorators(method, {}, is_bound=True)
+        if not isinstance(method := inspect.unwrap(method), FunctionType):
+            yield Passing(None)
+            continue
+        source = WrapperSource(method, skipped=1)
+        yield _call_method(source)
+        if source.uses("run") and not source.uses("__call__"):
             return
 
 
-def _effects_of_decorators(wrapper: Any) -> Iterator[Effect]:
+def _call_method(source: WrapperSource) -> Passing:
+    task = next(iter(source.selves), None)
+    return source.passing(lambda name: name == f"{task}.run" or name.endswith(".__call__"), task)
+
+
+def _decorators(wrapper: Any, declared: Declared, is_bound: bool = False) -> Iterator[Passing]:
     while (inner := getattr(wrapper, "__wrapped__", None)) is not None:
         # ``wraps`` copies a signature outwards. One that differs from the inner one was stated for this wrapper.
         if getattr(wrapper, "__signature__", None) is not getattr(inner, "__signature__", None):
-            yield Effect()
+            yield Passing()
             return
-        yield _effect_of_decorator(getattr(wrapper, "__func__", wrapper), inner)
+        is_bound = is_bound or inspect.ismethod(wrapper)
+        yield _decorator(getattr(wrapper, "__func__", wrapper), inner, declared, is_bound)
         wrapper = inner
 
 
-def _effect_of_decorator(wrapper: object, inner: object) -> Effect:
-    if not isinstance(wrapper, FunctionType):
-        return Effect(None)
-    if wrapper.__globals__.get("__name__", "").startswith("celery."):
-        # These are for autoretry_for and pydantic.
-        return Effect()
-    names = {name for name, value in inspect.getclosurevars(wrapper).nonlocals.items() if value is inner}
-    calls = _calls(definition := _definition(wrapper))
-    if direct := [call for call in calls if ast.unparse(call.func) in names]:
-        return _effect(definition, direct)
-    # Another function may call it, as in ``executor.submit(function, *args)``. An extra argument may be its own.
-    handed = [
-        ast.Call(part, call.args[index + 1 :], call.keywords)
-        for call in calls
-        for index, part in enumerate(call.args)
-        if ast.unparse(part) in names
-    ]
-    effect = _effect(definition, handed)
-    return effect._replace(shift=None) if effect.shift else effect
+def _decorator(wrapper: Any, inner: object, declared: Declared, is_bound: bool) -> Passing:
+    # Not ``isinstance``, which believes a proxy that poses as the function inside it.
+    is_object = type(wrapper) is not FunctionType
+    module = type(wrapper).__module__ if is_object else wrapper.__globals__.get("__name__", "")
+    if module.partition(".")[0] in _PASS_ALL_ON and not isinstance(wrapper, functools.partial):
+        return Passing()
+    function = type(wrapper).__call__ if is_object else wrapper
+    if not isinstance(function, FunctionType):
+        return Passing(None)
+    source = WrapperSource(function, skipped=is_object + is_bound)
+    variables = dict(source.closure)
+    if is_object and source.selves:
+        variables |= {f"{source.selves[0]}.{name}": value for name, value in vars(wrapper).items()}
+    passing = source.passing(lambda name: variables.get(name) is inner, next(iter(source.selves[is_object:]), None))
+    return passing._replace(keywords=passing.keywords | _other_defaults(function, declared))
 
 
-def _effect(definition: Definition | None, calls: list[ast.Call], own_from: int = 0) -> Effect:
-    """Judge a wrapper by its calls of the next function. Its parameters from `own_from` on take what was sent."""
-    if definition is None:
-        return Effect(None)
-    parameters = definition.args
-    own = [each.arg for each in (*parameters.posonlyargs, *parameters.args)][own_from:]
-    rest = parameters.vararg.arg if parameters.vararg else None
-    shifts = {_shift(call, own, rest) for call in calls}
-    uses = [node for node in ast.walk(definition) if isinstance(node, ast.Name) and node.id == rest]
-    is_rebuilt = any(isinstance(use.ctx, ast.Store) for use in uses)
-    shift = shifts.pop() if len(shifts) == 1 and not is_rebuilt else None
-    takes_first = bool(set(own) - {"self"}) or any(_takes_from(node, rest) for node in ast.walk(definition))
-    keywords = {each.arg for call in calls for each in call.keywords if each.arg and each.arg not in own}
-    return Effect(shift, frozenset({*keywords, *_keywords_set(definition)}), takes_first)
-
-
-def _shift(call: ast.Call, own: list[str], rest: str | None) -> int | None:
-    passed = [ast.unparse(argument) for argument in call.args]
-    if rest:
-        if f"*{rest}" not in passed:
-            return None
-        passed = passed[: passed.index(f"*{rest}")]
-    # Each of the wrapper's own parameters that goes on as it is must have moved by as much as the rest.
-    shifts = {passed.index(name) - index for index, name in enumerate(own) if name in passed and (index or not rest)}
-    shifts |= {len(passed) - len(own)} if rest or not shifts else set()
-    return shifts.pop() if len(shifts) == 1 and not any(each.startswith("*") for each in passed) else None
-
-
-def _takes_from(node: ast.AST, rest: str | None) -> bool:
-    """Whether this is ``args[1:]``, ``first, *others = args`` or ``args.pop(0)``."""
-    match node:
-        case ast.Subscript(ast.Name(name), ast.Slice()) | ast.Assign([ast.Tuple()], ast.Name(name)):
-            return name == rest
-        case ast.Call(ast.Attribute(_, "pop"), [ast.Constant(0)]):
-            return True
-    return False
-
-
-def _keywords_set(definition: Definition) -> Iterator[str]:
-    for node in ast.walk(definition):
-        match node:
-            case ast.Subscript(_, ast.Constant(str(name)), ast.Store()):
-                yield name
-            case ast.Call(ast.Attribute(_, "setdefault"), [ast.Constant(str(name)), *_]):
-                yield name
-            case ast.Call(ast.Attribute(_, "update"), _, keywords):
-                yield from (each.arg for each in keywords if each.arg)
-            case ast.keyword(None, ast.Dict(keys)):
-                yield from (str(key.value) for key in keys if isinstance(key, ast.Constant))
-
-
-def _without_self(call: ast.Call) -> ast.Call:
-    """``Task.__call__(self, *args)`` names the task, and ``super().__call__(*args)`` does not."""
-    is_unbound = ast.unparse(call.func).endswith(".__call__") and not ast.unparse(call.func).startswith("super(")
-    return ast.Call(call.func, call.args[is_unbound:], call.keywords)
-
-
-def _calls(definition: Definition | None) -> list[ast.Call]:
-    lines = definition.body if definition else []
-    return [node for line in lines for node in ast.walk(line) if isinstance(node, ast.Call)]
-
-
-def _definition(function: Any) -> Definition | None:
-    try:
-        # Not the function itself, for which ``inspect`` would give the source of what it wraps.
-        node = ast.parse(textwrap.dedent(inspect.getsource(function.__code__))).body[0]
-    except (AttributeError, OSError, SyntaxError):
-        return None
-    return node if isinstance(node, Definition) else None
+def _other_defaults(wrapper: FunctionType, declared: Declared) -> set[str]:
+    """Return the parameters for which a wrapper has a default that is not the function's."""
+    own = inspect.signature(wrapper, follow_wrapped=False).parameters
+    defaults = {name: each.default for name, each in own.items() if name in declared and each.default is not each.empty}
+    return {name for name, default in defaults.items() if default != declared[name].default}

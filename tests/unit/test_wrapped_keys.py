@@ -1,5 +1,6 @@
 """Keys come from what was sent, whatever lies between the message and the function."""
 
+import asyncio
 import contextlib
 import contextvars  # noqa: F401 (the decorators below use it)
 import functools
@@ -7,7 +8,10 @@ import inspect
 import itertools
 import json
 import linecache
+import subprocess
+import types
 
+import pydantic
 import pytest
 import tenacity
 
@@ -64,6 +68,48 @@ class Supplying:
         return self.__wrapped__(never(), *args, **kwargs)
 
 
+class KeepingFirst(Supplying):
+    def __call__(self, previous, *args, **kwargs):
+        return self.__wrapped__(*args, **kwargs)
+
+
+class Posing:
+    """A proxy like wrapt's, which claims to be the function inside it."""
+
+    __class__ = types.FunctionType
+
+    def __init__(self, function):
+        self.__wrapped__ = function
+
+    def __getattr__(self, name):
+        return getattr(self.__wrapped__, name)
+
+    __call__ = print
+
+
+def timed(function, is_on=False):
+    if is_on:
+        timer = never()
+
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        if is_on:
+            timer.start()
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def commented(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        """Its second line has no
+indentation."""  # fmt: skip
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
 @contextlib.contextmanager
 def atomic():
     yield never()
@@ -83,12 +129,22 @@ PASSING = {
     "own option": decorator("return f(*args, **kwargs)", "*args, verbose=False, **kwargs"),
     "context manager": atomic(),
     "tenacity": tenacity.retry,
+    "pydantic": pydantic.validate_call,
+    "cache": lambda function: PASSING["plain"](functools.cache(function)),
+    "adapted for async": decorator("return async_to_sync(f)(*args, **kwargs)"),
+    "all by keyword": decorator("return f(region=region, tenant=tenant, page=page)", "region, tenant, page=1"),
+    "looked up": decorator("found = never(number)\nreturn f(found, *args, **kwargs)", "number, *args, **kwargs"),
+    "another dict": decorator("extra = {}\nextra['page'] = never()\nreturn f(*args, **kwargs)"),
+    "less indented text": commented,
+    "variable never set": timed,
 }
 SUPPLYING = {
     "plain": decorator("with never() as session:\n return f(session, *args, **kwargs)"),
     "nested": decorator("def attempt():\n return f(never(), *args, **kwargs)\nreturn never(attempt)"),
     "spelled out": decorator("return f(never(), tenant, page)", "tenant, page=1"),
     "converting": decorator("return f(never(), never(tenant), page)", "tenant, page=1"),
+    "by keyword": decorator("return f(session=never(), tenant=tenant, page=page)", "tenant, page=1"),
+    "class": Supplying,
 }
 UNCLEAR = {
     "added": decorator("args = (never(),) + args\nreturn f(*args, **kwargs)"),
@@ -101,7 +157,6 @@ UNCLEAR = {
     "adapted": decorator("return never(f)(never(), *args, **kwargs)"),
     "partial": decorator("return functools.partial(f, never())(*args, **kwargs)"),
     "context": decorator("return contextvars.copy_context().run(f, never(), *args, **kwargs)"),
-    "class": Supplying,
     "without source": decorator("return f(never(), *args, **kwargs)", has_source=False),
 }
 
@@ -174,7 +229,7 @@ def test_a_key_function_that_asks_for_a_supplied_parameter_is_an_error():
         "rebuilt": decorator("return f(*[str(each) for each in args], **kwargs)"),
         "helper with options": decorator("return never(f, 3, *args, **kwargs)"),
         "without source": decorator("return f(*args, **kwargs)", has_source=False),
-        "written in C": lambda function: PASSING["plain"](functools.cache(function)),
+        "proxy": lambda function: PASSING["plain"](Posing(function)),
     }
 )
 def test_an_unclear_decorator_changes_no_key_where_it_cannot_have_added_an_argument(decorate):
@@ -204,6 +259,9 @@ def test_a_last_or_keyword_parameter_may_be_supplied(body, function):
         "kwargs.setdefault('region', never())\nreturn f(*args, **kwargs)",
         "if 'region' not in kwargs:\n kwargs['region'] = never()\nreturn f(*args, **kwargs)",
         "return f(*args, **{'region': never(), **kwargs})",
+        "kwargs.update({'region': never()})\nreturn f(*args, **kwargs)",
+        "kwargs = dict(kwargs, region=never())\nreturn f(*args, **kwargs)",
+        "given = {'region': never()} | kwargs\nreturn f(*args, **given)",
     ],
 )
 def test_a_default_that_a_decorator_replaces_is_not_trusted(body):
@@ -221,6 +279,9 @@ def test_a_default_that_a_decorator_replaces_is_not_trusted(body):
         "sliced": decorator("return f(*args[1:], **kwargs)"),
         "popped": decorator("args = list(args)\nargs.pop(0)\nreturn f(*args, **kwargs)"),
         "split": decorator("_, *args = args\nreturn f(*args, **kwargs)"),
+        "deleted": decorator("rest = list(args)\ndel rest[0]\nreturn f(*rest, **kwargs)"),
+        "picked": decorator("return f(args[1], **kwargs)"),
+        "class": lambda function: PASSING["plain"](KeepingFirst(function)),
     }
 )
 def test_a_consumed_first_argument_is_not_the_tenant(decorate):
@@ -231,6 +292,69 @@ def test_a_consumed_first_argument_is_not_the_tenant(decorate):
     assert keys(wrapped, lock_key=lambda trace, tenant, page=1: tenant)("t", "a", 2) == "sync:a"
     key = keys(wrapped)
     assert len({key("t", 2), key("t", page=2), key("u", 2), key("t", 2, 3)}) == 4
+
+
+@pytest.mark.parametrize("change", ["kwargs[never()] = 1", "kwargs.update(never())", "kwargs |= never()"])
+def test_no_default_is_trusted_if_any_keyword_may_be_supplied(change):
+    key = keys(decorator(f"{change}\nreturn f(*args, **kwargs)")(lambda user, tenant=None: None), lock_key="tenant")
+    assert key("u", "a") == "sync:a"
+    with pytest.raises(ConfigurationError, match="send it by keyword"):
+        key("u")
+
+
+def test_a_keyword_that_the_decorator_was_told_is_the_only_one_that_it_supplies():
+    def provide(function, name="db"):
+        @functools.wraps(function)
+        def wrapper(*args, **kwargs):
+            kwargs[name] = never()
+            return function(*args, **kwargs)
+
+        return wrapper
+
+    assert keys(provide(lambda tenant, page=1, db=None: None), lock_key="page")("a") == "sync:1"
+    with pytest.raises(ConfigurationError, match="send it by keyword"):
+        keys(provide(lambda tenant, page=1, db=None: None), lock_key="db")("a")
+
+
+def test_a_wrappers_own_default_is_not_taken_for_the_functions():
+    key = keys(decorator("return f(tenant, page)", "tenant, page=5")(lambda tenant, page=1: None))
+    assert key("a") != key("a", 1)
+
+
+def test_a_parameter_may_be_supplied_in_the_middle_or_at_the_end():
+    middle = decorator("return f(tenant, never(tenant), *args, **kwargs)", "tenant, *args, **kwargs")
+    wrapped = middle(lambda tenant, db=None, page=1: None)
+    assert keys(wrapped, lock_key=["tenant", "page"])("a", 2) == "sync:a,2"
+    assert keys(wrapped)("a") == keys(wrapped)("a", 1) == digest_of(tenant="a", db=None, page=1)
+    end = decorator("return f(region.lower(), tenant.lower(), never())", "region, tenant")
+    assert keys(end(lambda region, tenant, db=None: None), lock_key="tenant")("eu", "a") == "sync:a"
+
+
+def test_arguments_that_change_places_are_not_taken_for_each_other():
+    swapped = decorator("return f(tenant, page)", "page, tenant")(lambda tenant, page: None)
+    with pytest.raises(ConfigurationError, match="send it by keyword"):
+        keys(swapped, lock_key="tenant")(2, "a")
+
+
+def test_the_task_is_no_consumed_argument_whatever_a_wrapper_calls_it():
+    outer = decorator("return f(task, *args, **kwargs)", "task, *args, **kwargs")
+    wrapped = outer(UNCLEAR["helper"](lambda self, tenant, page=1: None))
+    assert keys(wrapped, bind=True, lock_key="tenant")("a") == "sync:a"
+
+
+@pytest.mark.parametrize(
+    ("decorate", "lock_key"),
+    [
+        (UNCLEAR["helper"], lambda **named: named.get("tenant")),
+        (UNCLEAR["helper"], lambda *args: args),
+        (UNCLEAR["helper"], lambda *, full, page=None: page),
+        (lambda function: function, lambda customer=None: customer),
+    ],
+)
+def test_a_key_function_is_never_called_without_the_arguments_that_it_asks_for(decorate, lock_key):
+    key = keys(decorate(lambda tenant, page=1, size=1, full=False: None), lock_key=lock_key)
+    with pytest.raises(ConfigurationError, match="take the arguments as they are sent"):
+        key("a", 2, full=True)
 
 
 def test_a_consumed_keyword_counts():
@@ -290,6 +414,22 @@ class PassingToSupplying(SupplyingToSuper):
 class Stripping(SingletonTask):
     def __call__(self, trace, *args, user=None, **kwargs):
         return super().__call__(*args, **kwargs)
+
+
+class RunningALoop(SingletonTask):
+    def __call__(self, *args, **kwargs):
+        return asyncio.run(self.run(*args, **kwargs))
+
+
+class RunningAProgram(SingletonTask):
+    def __call__(self, *args, **kwargs):
+        subprocess.run([never()], check=True)
+        return super().__call__(*args, **kwargs)
+
+
+@pytest.mark.parametrize("base", [RunningALoop, RunningAProgram])
+def test_only_the_tasks_own_run_counts_as_a_call_of_it(base):
+    assert keys(lambda region, tenant, page=1: None, base=base, lock_key="tenant")("eu", "a") == "sync:a"
 
 
 @pytest.mark.parametrize("base", [SupplyingToRun, SupplyingToSuper, PassingToSupplying])
@@ -357,3 +497,7 @@ class ByPartial(SingletonTask):
 def test_a_key_method_is_bound_and_other_functions_are_not(base):
     key = keys(lambda tenant, page=1: None, base=base)
     assert key("a") == key(tenant="a", page=2) == "sync:sync-a"
+
+
+def test_a_key_method_may_take_only_the_positional_arguments():
+    assert keys(lambda tenant, *, full=False: None, base=ByMethod)("a") == "sync:sync-a"
