@@ -38,10 +38,14 @@ class Outcome:
     is_sent: bool = False
     error: BaseException | None = None
 
-    def watch(self, apply_async: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def watch(self, apply_async: Callable[..., Any], message: Any, /, **kwargs: Any) -> Any:
         """Call Celery's ``apply_async``, and note how it ends."""
+        if not self.is_sent:
+            # Only the first call has the slot's token for its id, since a subclass may send several for one slot.
+            message = _copy(message)
+            message.options = {"task_id": self.task_id, **message.options}
         try:
-            result = apply_async(*args, **kwargs)
+            result = apply_async(message, **kwargs)
         except Exception as error:
             self.fail(error)
             raise
@@ -85,7 +89,7 @@ class Sender:
                 entry.message = self._scheduler.reserve(entry.message)
         except Exception as error:
             raise Unsendable(repr(error)) from error
-        with self._watching(Outcome(str(message.options["task_id"]))) as outcome:
+        with self._watching(Outcome(token)) as outcome:
             # Sentry's wrapper of this method needs the producer as a keyword.
             self._scheduler.apply_entry(message, producer=self._producer)
         if outcome.is_sent:
@@ -136,8 +140,7 @@ class Sender:
 
 def _message_for(entry: Entry, slot: int, token: str) -> Any:
     """Copy Celery's entry for one slot. Celery and Sentry write into its headers, which no later slot may inherit."""
-    message = object.__new__(type(entry.message))
-    vars(message).update(vars(entry.message))
+    message = _copy(entry.message)
     # Evaluated later, a lazy argument that fails to reach some server would look like a broker that is down.
     message.args = [_evaluated(value) for value in message.args or ()]
     message.kwargs = {name: _evaluated(value) for name, value in message.kwargs.items()}
@@ -150,8 +153,15 @@ def _message_for(entry: Entry, slot: int, token: str) -> Any:
         ours[headers.CATCHUP] = "all"
     # Celery's own retry could deliver one token twice, and both would run. The ledger retries with a new token.
     fixed = {"headers": given | ours, "retry": False}
-    message.options = {"task_id": token, "timeout": broker.CONFIRM_TIMEOUT, **options, **fixed}
+    message.options = {"timeout": broker.CONFIRM_TIMEOUT, **options, **fixed}
     return message
+
+
+def _copy(message: Any) -> Any:
+    """``copy.copy`` would lose the entry's app, and the attributes of a subclass."""
+    duplicate = object.__new__(type(message))
+    vars(duplicate).update(vars(message))
+    return duplicate
 
 
 def _evaluated(value: object) -> object:

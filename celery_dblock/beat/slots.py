@@ -147,9 +147,17 @@ def timetable_of(schedule: Any, zone: tzinfo) -> Timetable:
         return UserWritten(f"{type(schedule).__module__}.{type(schedule).__qualname__}")
     timetable = _stock_timetable(schedule, zone)
     # A period or a field that is computed may be different each time that Celery reads it.
-    if overrides(schedule, *_COMPUTABLE) or "is_due" in vars(schedule):
+    if overrides(schedule, *_COMPUTABLE) or "is_due" in vars(schedule) or _has_own_zone(schedule, zone):
         return UserWritten(timetable.definition)
     return timetable
+
+
+def _has_own_zone(schedule: Any, zone: tzinfo) -> bool:
+    """What a ``tz`` means without a clock in the same zone depends on Celery's release, so only Celery can tell."""
+    has_own_clock = getattr(schedule, "nowfun", None) or overrides(schedule, "now")
+    if has_own_clock or not isinstance(schedule, schedules.crontab):
+        return False
+    return overrides(schedule, "tz", "to_local") or str(vars(schedule).get("tz", zone)) != str(zone)
 
 
 def _stock_timetable(schedule: Any, zone: tzinfo) -> Timetable:

@@ -52,6 +52,18 @@ def test_what_a_hook_writes_into_an_entry_reaches_only_its_own_slot(replicas):
     assert scheduler.schedule["entry"].options == {"headers": {"team": "a"}}
 
 
+def test_several_calls_for_one_slot_have_an_id_each(replicas):
+    class ForEachTenant(Scheduler):
+        def apply_entry(self, entry, producer=None):
+            for tenant in "abc":
+                entry.args = [tenant]
+                super().apply_entry(entry, producer=producer)
+
+    replicas.start(10, ForEachTenant)
+    replicas.run(25)
+    assert len({each.headers["id"] for each in replicas.sent}) == 6
+
+
 @pytest.mark.parametrize("method", ["apply_entry", "apply_async", "send_task"])
 @pytest.mark.parametrize(("error", "slots", "missed"), [(OSError, [10, 20], 0), (TypeError, [20], 1)])
 def test_a_failed_publish_is_retried_and_an_unsendable_one_reported(method, error, slots, missed, replicas, heard):

@@ -2,11 +2,13 @@
 
 import itertools
 from datetime import timedelta
+from zoneinfo import ZoneInfo
 
 import pytest
 from celery.schedules import BaseSchedule, crontab, schedule
 from dateutil import rrule
 
+from celery_dblock.beat.slots import Crontab, UserWritten, timetable_of
 from celery_dblock.errors import StoreUnavailable
 from celery_dblock.stores.connect import store_for
 from celery_dblock.util.units import DAY, HOUR, SECOND, to_datetime
@@ -184,3 +186,15 @@ def test_the_class_is_given_the_last_run_of_its_entry(replicas):
         replicas.start(Elapsed(nowfun=replicas.host_clock()), last_run_at=to_datetime(MIDNIGHT - DAY))
     replicas.run(12)
     assert replicas.times == [1, 11]
+
+
+class InKolkata(crontab):
+    tz = ZoneInfo("Asia/Kolkata")
+
+
+def test_a_crontab_with_a_zone_of_its_own_is_left_to_celery(app):
+    given, plain = crontab(0, 6, app=app), crontab(0, 6, app=app)
+    given.tz = InKolkata.tz
+    plain.is_due(app.now())
+    kinds = [type(timetable_of(each, app.timezone)) for each in (InKolkata(0, 6, app=app), given, plain)]
+    assert kinds == [UserWritten, UserWritten, Crontab]
