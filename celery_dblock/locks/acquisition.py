@@ -3,6 +3,9 @@
 import os
 import socket
 import time
+from collections.abc import Generator
+from contextlib import closing
+from typing import cast
 
 from celery_dblock.errors import DblockError, LockBusy, StoreUnavailable
 from celery_dblock.locks.records import change_later, change_lock, update_lock
@@ -86,6 +89,18 @@ def acquire_in_place(
     store: Store, key: str, attempt: Attempt, sender: object, timeout: int, through_outages: bool
 ) -> Answer:
     """Acquire for `lock()`, an eager call or a direct one. After `timeout` microseconds, return the last answer."""
+    with closing(pauses := pauses_to_acquire(store, key, attempt, sender, timeout, through_outages)):
+        try:
+            while True:
+                store.backend.sleep(next(pauses))
+        except StopIteration as end:
+            return cast(Answer, end.value)
+
+
+def pauses_to_acquire(
+    store: Store, key: str, attempt: Attempt, sender: object, timeout: int, through_outages: bool
+) -> Generator[float, None, Answer]:
+    """Do as `acquire_in_place` does, but yield each pause, in seconds, for the caller to sleep in its own way."""
     left, tries = timeout / SECOND, 0
     try:
         while True:
@@ -105,7 +120,7 @@ def acquire_in_place(
                     pause = min(answer.delay / SECOND, 5)
             left -= time.monotonic() - began
             pause = max(min(pause, left), 0)
-            store.backend.sleep(pause)
+            yield pause
             left, tries = left - pause, tries + 1
     except BaseException as error:
         change_later(store, key, marks.remove, attempt.call_id)

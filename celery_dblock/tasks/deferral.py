@@ -36,7 +36,7 @@ def defer(task: CeleryTask, key: str, cause: Wait | StoreUnavailable, notes: hea
     handed back, this process has its only copy. Then this pauses and returns, for the caller to try again.
     `key` names a lock if `is_lock`, and otherwise an entry.
     """
-    request = task.request
+    request, serializer = task.request, headers.serializer_of(task.request)
     notes["outages"] = outages = notes.get("outages", 0) + 1 if isinstance(cause, StoreUnavailable) else 0
     if isinstance(cause, StoreUnavailable):
         cause = Wait("store", delay=round(jitter.around(min(2 ** min(outages - 1, 9), _LONGEST_OUTAGE_DELAY)) * SECOND))
@@ -50,7 +50,7 @@ def defer(task: CeleryTask, key: str, cause: Wait | StoreUnavailable, notes: hea
     if task.track_started and cause.reason != "copy":
         results.undo_started(task)
     try:
-        _publish_again(task, delay, notes)
+        _publish_again(task, delay, notes, serializer)
     except Exception as error:
         problem = f"Cannot defer {task.name}: {error!r}"
         logs.log_trouble(f"defer {task.name}", logging.WARNING, "defer_failed", problem, task=task.name)
@@ -67,11 +67,11 @@ def defer(task: CeleryTask, key: str, cause: Wait | StoreUnavailable, notes: hea
     raise Ignore(canvas.Event("task-retried", {"exception": why, "traceback": ""}))
 
 
-def _publish_again(task: CeleryTask, delay: float, notes: headers.Notes) -> None:
+def _publish_again(task: CeleryTask, delay: float, notes: headers.Notes, serializer: str | None) -> None:
     request = task.request
     # Celery's signature_from_request leaves these out.
     kept = {name: request.get(name) for name in ("argsrepr", "kwargsrepr", "compression")}
-    kept |= {"ignore_result": results.is_ignored(task), "serializer": (request.headers or {}).get(headers.SERIALIZER)}
+    kept |= {"ignore_result": results.is_ignored(task), "serializer": serializer}
     kept = {name: value for name, value in kept.items() if value is not None}
     signature = task.signature_from_request(request, countdown=countdown(task, delay), add_to_parent=False, **kept)
     signature.options["headers"] = {**(signature.options.get("headers") or {}), headers.NOTES: json.dumps(notes)}

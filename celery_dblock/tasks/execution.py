@@ -5,7 +5,7 @@ Four more files tell the rest. `policy.admit` decides, and `locks.acquisition` t
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -14,12 +14,20 @@ from typing import TypeVar
 from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded
 
 from celery_dblock.errors import Contended, StoreUnavailable
-from celery_dblock.locks.acquisition import Answer, acquire_for_message, acquire_in_place, as_error, random_id
+from celery_dblock.locks.acquisition import (
+    Answer,
+    acquire_for_message,
+    acquire_in_place,
+    as_error,
+    pauses_to_acquire,
+    random_id,
+)
 from celery_dblock.locks.records import change_later
 from celery_dblock.locks.renewal import LeaseKeeper
 from celery_dblock.policy import duplicates, marks
 from celery_dblock.policy.model import Arrival, Attempt, Discard, Drop, Outcome, Refusal, Wait
 from celery_dblock.stores.connect import store_for
+from celery_dblock.stores.store import Store
 from celery_dblock.tasks import Args, CeleryTask, Kwargs, canvas, deferral, headers, results, slot_check, suspended
 from celery_dblock.tasks.options import options_of
 from celery_dblock.tasks.time_limits import NO_LIMIT, TimeLimit
@@ -35,6 +43,11 @@ running: ContextVar[tuple["Execution", ...]] = ContextVar("dblock_running", defa
 
 def execute(execution: "Execution", body: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
     """Run a task's body under its lock. Celery stores the result, and sends a chain's next task, after this."""
+    if execution.is_direct and execution.may_run is None and suspended.will_be_awaited(execution.task):
+        # Sleeping here would stop the event loop, and with it the runs that this call is waiting for.
+        pauses = execution.pauses_to_admit(args, kwargs)
+        if (pause := next(pauses, None)) is not None:
+            return suspended.after_pauses(pause, pauses, lambda: execute(execution, body, args, kwargs))
     if not execution.admit(args, kwargs):
         return None
     try:
@@ -85,6 +98,12 @@ class Execution:
             key = options_of(self.task).keys(args, kwargs)
             self.may_run = self._act_on(key, self._acquire(key))
         return self.may_run
+
+    def pauses_to_admit(self, args: Args, kwargs: Kwargs) -> Generator[float, None, None]:
+        """Do as `admit` does for a direct call, but leave it to the caller to sleep."""
+        key = options_of(self.task).keys(args, kwargs)
+        answer = yield from self._in_place(pauses_to_acquire, key, self._direct_attempt())
+        self.may_run = self._act_on(key, answer)
 
     def run(self, function: Callable[..., T], args: Args, kwargs: Kwargs) -> T:
         """Run the user's code, with the lease being renewed and visible as ``self.lease``."""
@@ -139,7 +158,7 @@ class Execution:
         """Ask for the lock. A message that must wait is deferred, and any other call waits in this process."""
         task, request, options = self.task, self.task.request, options_of(self.task)
         if self.is_direct:
-            attempt = Attempt(options.limits, options.on_conflict, random_id())
+            attempt = self._direct_attempt()
         else:
             self.is_message = not request.is_eager
             self.time_limit = TimeLimit.starting_now(task) if self.is_message else NO_LIMIT
@@ -147,8 +166,18 @@ class Execution:
             attempt = headers.attempt_of(task, request, options, notes := headers.take_notes(request))
             if self.is_message:
                 return self._acquire_or_defer(key, attempt, notes)
+        return self._in_place(acquire_in_place, key, attempt)
+
+    def _direct_attempt(self) -> Attempt:
+        options = options_of(self.task)
+        return Attempt(options.limits, options.on_conflict, random_id())
+
+    def _in_place(
+        self, acquire: Callable[[Store, str, Attempt, object, int, bool], T], key: str, attempt: Attempt
+    ) -> T:
+        task, options = self.task, options_of(self.task)
         through_outages = options.on_store_error == "defer"
-        return acquire_in_place(store_for(task.app), key, attempt, task, options.limits.max_delay, through_outages)
+        return acquire(store_for(task.app), key, attempt, task, options.limits.max_delay, through_outages)
 
     def _acquire_or_defer(self, key: str, attempt: Attempt, notes: headers.Notes) -> Answer:
         """Deferring leaves by raising ``Ignore``. So this only loops if the broker fails, or for a lost result."""

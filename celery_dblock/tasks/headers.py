@@ -7,6 +7,7 @@ from typing import Any, TypedDict, TypeVar
 
 from celery.app.task import Context
 from dateutil.parser import isoparse
+from kombu import serialization
 
 from celery_dblock.beat.headers import CATCHUP, ENTRY, SLOT, TOKEN
 from celery_dblock.errors import ConfigurationError
@@ -116,6 +117,11 @@ def claim_of(request: Context) -> tuple[str, str]:
     return entry, token
 
 
+def serializer_of(request: Context) -> str | None:
+    """Return the serializer that the sender chose for this one call."""
+    return _read(request, SERIALIZER, _parse_serializer, "the name of a serializer that this worker has")
+
+
 def was_deferred(request: Context) -> bool:
     return NOTES in (request.headers or ())
 
@@ -144,6 +150,12 @@ def _parse_notes(text: str) -> Notes:
 
 def _parse_slot(value: str | datetime) -> int:
     return to_moment(value if isinstance(value, datetime) else isoparse(value.strip().upper()))
+
+
+def _parse_serializer(name: str) -> str:
+    if name not in serialization.registry.name_to_type:  # type: ignore[attr-defined]
+        raise ValueError
+    return name
 
 
 def _parse_text(value: object) -> str:

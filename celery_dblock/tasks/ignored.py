@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from celery_dblock.tasks import CeleryTask
 from celery_dblock.tasks.options import OPTION_NAMES, OPTIONS_OF_OTHER_LIBRARIES, is_own_method, unknown_names
+from celery_dblock.tasks.wrappers import decorators_return_result
 from celery_dblock.tasks.wrapping import is_overridden
 from celery_dblock.telemetry import logs
 
@@ -24,7 +25,7 @@ def unlockable_body(task: CeleryTask) -> Iterator[str]:
     """Yield a warning for a generator. Celery never iterates one, and a message's lock ends when Celery is done."""
     function = inspect.unwrap(task.run)
     is_generator = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
-    if is_generator and not is_overridden(type(task), "__call__"):
+    if is_generator and not is_overridden(type(task), "__call__") and decorators_return_result(task):
         yield (
             f"Task {task.name} is a generator, which a worker does not run, so only a direct call holds its lock "
             "while the body runs: return a list, or iterate it in a base class's __call__"

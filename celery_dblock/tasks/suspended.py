@@ -1,6 +1,9 @@
 """Keeps the lock of a body that is a coroutine or a generator, which only runs after the task has returned it."""
 
+import asyncio
 import contextlib
+import inspect
+import itertools
 import time
 import types
 import weakref
@@ -8,6 +11,7 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from typing import TYPE_CHECKING, Any
 
 from celery_dblock.policy.model import Outcome
+from celery_dblock.tasks import CeleryTask
 from celery_dblock.util.threads import background_jobs
 
 if TYPE_CHECKING:
@@ -21,6 +25,29 @@ def keep_locked(execution: "Execution", body: Any) -> object:
     # A body that never starts runs no ``finally``. The collector can strike anywhere, so it must not use the store.
     weakref.finalize(locked, _release_later, execution).atexit = False
     return locked
+
+
+def will_be_awaited(task: CeleryTask) -> bool:
+    """Whether a call of the task gives a coroutine to code that runs in an event loop."""
+    if not inspect.iscoroutinefunction(inspect.unwrap(task.run)):
+        return False
+    try:
+        return asyncio.get_running_loop().is_running()
+    except RuntimeError:
+        return False
+
+
+async def after_pauses(first: float, others: Generator[float, None, None], start: Callable[[], object]) -> object:
+    """Sleep in the event loop until a call has been decided, and then start it and await its body."""
+    with contextlib.closing(others):
+        for pause in itertools.chain([first], others):
+            await asyncio.sleep(pause)
+    return await body if inspect.isawaitable(body := start()) else body
+
+
+async def with_lease(execution: "Execution", coroutine: Any) -> object:
+    """Await one of the user's coroutines, such as a hook, which then sees ``self.lease``."""
+    return await _Awaiting(execution, coroutine)
 
 
 async def _coroutine(execution: "Execution", body: Any) -> object:

@@ -34,6 +34,8 @@ class Passing(NamedTuple):
     """Those that it may fill in, which can include `ANY_KEYWORD`."""
     may_move_first: bool = False
     """Whether it may keep the first argument for itself, or pass it on in another place."""
+    returns_result: bool = True
+    """Whether it is sure to return what the inner function does."""
 
 
 class WrapperSource:
@@ -70,10 +72,17 @@ class WrapperSource:
         if route and not direct and route.rest_at != len(route.places):
             # The extra argument may be meant for that other function.
             route = None
-        keywords = frozenset(self._keywords(inner_calls))
         if route:
-            return Passing(route, keywords, may_move_first=route.places[:1] not in [(), (0,)])
-        return Passing(None, keywords, may_move_first=bool(self._own) or any(map(self._takes_from_rest, self._nodes)))
+            may_move_first = route.places[:1] not in [(), (0,)]
+        else:
+            may_move_first = bool(self._own) or any(map(self._takes_from_rest, self._nodes))
+        return Passing(route, frozenset(self._keywords(inner_calls)), may_move_first, self._returns_one_of(direct))
+
+    def _returns_one_of(self, calls: list[ast.Call]) -> bool:
+        kept = [node.targets[0] for node in self._nodes if isinstance(node, ast.Assign) and node.value in calls]
+        results = {ast.unparse(each) for each in (*calls, *kept)}
+        returned = (node.value for node in self._nodes if isinstance(node, ast.Return) and node.value)
+        return any(ast.unparse(each) in results for each in returned)
 
     def _route(self, call: ast.Call, task: str | None) -> Route | None:
         passed = list(call.args)

@@ -46,6 +46,11 @@ def effect_of_wrappers(task: CeleryTask, declared: Declared, positional: list[st
     return Effect(reached, supplied, any(passing.may_move_first for passing in passings))
 
 
+def decorators_return_result(task: CeleryTask) -> bool:
+    """Whether it is sure that a task's decorators return what its function does."""
+    return all(passing.returns_result for passing in _decorators(task.run, {}))
+
+
 def _reached_through(route: Route, inner: list[str]) -> list[str] | None:
     """Return the parameters that a wrapper's arguments reach, given those that its own call reaches."""
     if route.places == tuple(range(route.rest_at)):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from types import CoroutineType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -10,7 +11,7 @@ from celery import Task, signals
 from celery.app.task import Context
 from celery.exceptions import Ignore
 
-from celery_dblock.tasks import Args, CeleryTask, Kwargs, headers, results
+from celery_dblock.tasks import Args, CeleryTask, Kwargs, headers, results, suspended
 from celery_dblock.tasks.execution import Execution, execute
 
 Method = Callable[..., object]
@@ -85,11 +86,14 @@ def _wrap_before_start(cls: type[CeleryTask]) -> None:
     """Admit the call earlier, so that the user's hook runs with the lock, and not at all for a refused call."""
     inner = _unwrapped(cls, "before_start")
 
-    def before_start(task: CeleryTask, task_id: str, args: Args, kwargs: Kwargs) -> None:
+    def before_start(task: CeleryTask, task_id: str, args: Args, kwargs: Kwargs) -> object:
         if locking_class(task) is not cls:
-            inner(task, task_id, args, kwargs)
-        elif (execution := _execution_of(task, task.request)).admit(args, kwargs):
-            execution.run(inner, (task, task_id, args, kwargs), {})
+            return inner(task, task_id, args, kwargs)
+        if not (execution := _execution_of(task, task.request)).admit(args, kwargs):
+            return None
+        result = execution.run(inner, (task, task_id, args, kwargs), {})
+        # A pool such as celery-aio-pool awaits what a hook returns.
+        return suspended.with_lease(execution, result) if isinstance(result, CoroutineType) else result
 
     _install(cls, "before_start", before_start)
 

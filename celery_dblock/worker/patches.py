@@ -109,10 +109,10 @@ def _check_slots_of_plain_tasks(app: Celery) -> list[CeleryTask]:
     def patch(cls: type[CeleryTask]) -> None:
         inner = cls.before_start
 
-        def before_start(task: CeleryTask, task_id: str, args: Args, kwargs: Kwargs) -> None:
+        def before_start(task: CeleryTask, task_id: str, args: Args, kwargs: Kwargs) -> object:
             if not wrapping.locking_class(task):
                 slot_check.check(task)
-            inner(task, task_id, args, kwargs)  # type: ignore[arg-type]
+            return inner(task, task_id, args, kwargs)  # type: ignore[arg-type]
 
         vars(before_start)["checks_slots"] = True
         cls.before_start = before_start  # type: ignore[method-assign, assignment]

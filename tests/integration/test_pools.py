@@ -90,6 +90,30 @@ def test_an_async_body_holds_its_lock_under_celery_aio_pool(project):
         assert p.waits.lock_status(gate).holders == []
 
 
+HOOKED = """
+from celery import Task
+from celery_dblock import SingletonTask
+
+class Hooked(Task):
+    async def before_start(self, *_):
+        journal.note("hook", task=self.name, is_locked=hasattr(self, "lease") and self.lease.token is not None)
+
+async def work():
+    pass
+
+plain = app.task(work, name="plain", base=Hooked, shared=False)
+locked = app.task(work, name="locked", base=type("Both", (Hooked, SingletonTask), {}), shared=False)
+"""
+
+
+def test_celery_aio_pool_still_awaits_an_async_hook(project):
+    p = project(HOOKED)
+    p.worker(pool="custom", env=AIO)
+    for task in (p.plain, p.locked):
+        task.delay().get(timeout=60)
+    assert [(note["task"], note["is_locked"]) for note in p.notes("hook")] == [("plain", False), ("locked", True)]
+
+
 def test_celery_aio_pool_drops_each_refused_message(project):
     p = project(SOURCE)
     p.worker(pool="custom", env=AIO)

@@ -5,6 +5,7 @@ import time
 import pytest
 from celery.exceptions import TaskRevokedError
 
+from celery_dblock import ConfigurationError
 from celery_dblock.util.units import SECOND
 from tests.support.events import listening
 from tests.support.processes import wait_for
@@ -67,6 +68,15 @@ def test_a_deferred_call_keeps_all_that_it_was_sent_with(broker, project):
     assert deferred.pop("expires")
     assert deferred == {name: at_once[name] for name in deferred} | {"id": result.id, "root_id": result.id}
     assert (deferred["extra"], deferred["argsrepr"], deferred["headers"]) == ("(1, {2})", "(secret)", ["mine"])
+
+
+def test_a_call_whose_serializer_header_is_malformed_fails_clearly_and_frees_its_worker(project):
+    p = project(DEFERRING)
+    p.worker()
+    finish = p.hold(p.job, "key")
+    with pytest.raises(ConfigurationError, match="The header dblock_serializer='nope' is not valid"):
+        p.job.apply_async(["key"], headers={"dblock_serializer": "nope"}).get(timeout=60)
+    finish()
 
 
 @pytest.mark.parametrize("acks_late", [False, True])

@@ -5,7 +5,9 @@ import gc
 
 import pytest
 
-from celery_dblock import LeaseLost, LockBusy, SingletonTask, lock
+from celery_dblock import LeaseLost, LockBusy, SingletonTask, ThrottledTask, lock
+from celery_dblock.locks.records import read_lock
+from celery_dblock.stores.connect import store_for
 from tests.support.processes import wait_for
 from tests.support.racing import as_task
 
@@ -82,6 +84,39 @@ def test_a_coroutine_that_is_cancelled_frees_its_lock(app):
     with pytest.raises(asyncio.TimeoutError):
         asyncio.run(asyncio.wait_for(task(), 0.01))
     assert state(task) == (False, False)
+
+
+def test_gathered_calls_take_turns_and_leave_the_loop_running(app):
+    running, most = set(), []
+
+    async def fetch(number):
+        running.add(number)
+        await asyncio.sleep(0.01)
+        most.append(len(running))
+        running.remove(number)
+        return number
+
+    async def gather():
+        return await asyncio.gather(*map(task, range(5)))
+
+    app.conf.dblock_max_delay = 20
+    task = as_task(app, fetch, base=ThrottledTask, lock_concurrency=2)
+    assert asyncio.run(gather()) == list(range(5))
+    assert max(most) == 2
+
+
+def test_a_coroutine_that_is_cancelled_while_it_waits_gives_up_its_place(app):
+    async def wait_a_moment():
+        waiting = asyncio.ensure_future(task())
+        await asyncio.sleep(0.01)
+        with pytest.raises(LockBusy):
+            task()
+        waiting.cancel()
+
+    task = as_task(app, coroutine, base=SingletonTask, bind=True, lock_on_conflict="coalesce")
+    with lock(key := task.lock_status().key, app=app):
+        asyncio.run(wait_a_moment())
+        wait_for(lambda: read_lock(store_for(app), key).record.pending is None)
 
 
 def test_a_lease_fails_its_check_once_it_is_released(app):

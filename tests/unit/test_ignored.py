@@ -1,5 +1,6 @@
 """Options and settings that have no effect get a warning, and those that are in use get none."""
 
+import functools
 import types
 
 import pytest
@@ -133,3 +134,30 @@ def test_an_app_that_uses_nothing_of_ours_is_left_alone():
     app.conf.update(ONCE={}, singleton_lock_expiry=1, redbeat_lock_timeout=1)
     define(app, Task, lock_cost=lambda: 1)
     assert (list(ignored_options(app)), uses_dblock(app)) == ([], False)
+
+
+def listing(function):
+    @functools.wraps(function)
+    def wrapper():
+        return list(function())
+
+    return wrapper
+
+
+def logging_its_end(function):
+    @functools.wraps(function)
+    def wrapper():
+        result = function()
+        print("done")
+        return result
+
+    return wrapper
+
+
+@pytest.mark.parametrize(("decorate", "warnings"), [(listing, 0), (logging_its_end, 1)])
+def test_a_generator_gets_no_warning_if_its_decorator_iterates_it(app, decorate, warnings):
+    def rows():
+        yield 1
+
+    as_task(app, decorate(rows), base=SingletonTask, autoretry_for=[OSError])
+    assert sum("is a generator" in warning for warning in ignored_options(app)) == warnings
