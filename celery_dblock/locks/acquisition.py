@@ -52,7 +52,7 @@ def acquire(store: Store, key: str, attempt: Attempt, sender: object) -> Answer:
         except BaseException as error:
             # Once `decide` has run, its write may have gone through, with only the reply lost.
             if may_be_written:
-                change_later(store, key, concurrency.release, owner.id, Outcome.UNFINISHED)
+                change_later(store, key, concurrency.abandon, owner.id)
             if isinstance(error, StoreUnavailable):
                 return error
             raise

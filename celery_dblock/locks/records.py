@@ -58,12 +58,12 @@ def update_lock(
         if skew and stored.expires <= clock + skew:
             data, skew = {}, 0
         now = max(clock + skew, stored.version + 1)
-        result, changed, expires = rule(data, now)
-        if now > clock + skew + CLOCK_STEP:
-            # Write the skew down even for a refusal, or the lock's time would stand still until the clock caught up.
+        if has_stepped := now > clock + skew + CLOCK_STEP:
             skew = now - clock
-            if changed is None and data:
-                changed, expires = data, stored.expires
+        result, changed, expires = rule({**data, _SKEW: skew} if skew else data, now)
+        if has_stepped and changed is None and data:
+            # Write the skew down even for a refusal, or the lock's time would stand still until the clock caught up.
+            changed, expires = data, stored.expires
         if changed and not PARTS.issuperset(changed):
             # Only the later release that wrote the unknown part knows how long that must last.
             expires = max(expires, stored.expires)

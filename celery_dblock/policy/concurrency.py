@@ -59,21 +59,30 @@ def release(record: LockRecord, now: int, owner_id: str, outcome: Outcome) -> bo
     return True
 
 
+def abandon(record: LockRecord, now: int, owner_id: str) -> None:
+    """Undo an admission that was given up. Its write may still be waiting in the server, and any other voids it."""
+    if not release(record, now, owner_id, Outcome.UNFINISHED):
+        record.must_be_written = True
+
+
 def release_if_held(record: LockRecord, now: int, mine: Holder, outcome: Outcome) -> bool:
     """Release a lease. Returns False if it had been taken away."""
     return release(record, now, mine.owner, outcome) or not _was_evicted(record, mine)
 
 
 def release_dead_process(
-    record: LockRecord, now: int, task_id: str, host: str, pid: int, leaves_trace: bool = False
+    record: LockRecord, now: int, task_id: str, host: str, pid: int, leaves_trace: bool = False, may_return: bool = True
 ) -> None:
-    """Release what a process that has died was holding for a task."""
+    """Release what a process that has died was holding for a task. `may_return` says if a broker may hand it back."""
     if leaves_trace:
         # It may have died after its release, but before its result was stored.
         redelivery.note_unfinished(record, now, task_id)
     for holder in record.holders:
         if (holder.task_id, holder.host, holder.pid) == (task_id, host, pid):
-            release(record, now, holder.owner, Outcome.UNFINISHED)
+            # Otherwise the call is over, and a new one that has its id must not pass for it.
+            release(
+                record, now, holder.owner, Outcome.UNFINISHED if may_return or holder.has_duplicate else Outcome.IGNORED
+            )
 
 
 def evict(record: LockRecord, now: int, is_chosen: Callable[[Holder], bool]) -> None:

@@ -25,7 +25,8 @@ def join_burst(record: LockRecord, now: int, call: Submission) -> tuple[int, boo
             record.overdue = record.overdue or Mark(now + limits.debounce_max + ALLOWED_LATENESS, before.task_id)
             began = now
         due = min(due, began + limits.debounce_max)
-    earlier = _candidates(record) or ([before] if before and before.began else [])
+    # One that has started counts too, since it is handed back if its run is cut short.
+    earlier = _candidates(record) or ([before] if before and before.task_id != call.task_id else [])
     record.burst = Burst(max(due, now + call.countdown) + limits.unique_ttl, call.task_id, began, due)
     _set_candidates(record, [*earlier[:1], *earlier[1:][2 - _MOST_CANDIDATES :], record.burst])
     return due - now, bool(earlier)
@@ -41,10 +42,10 @@ def note_sent(record: LockRecord, now: int, task_id: str) -> None:
 
 def withdraw(record: LockRecord, now: int, task_id: str) -> None:
     """A call could not be published. If it was the latest, the one before it is the latest again."""
-    if others := [candidate for candidate in _candidates(record) if candidate.task_id != task_id]:
-        if record.burst and record.burst.task_id == task_id:
-            record.burst = others[-1]
-        _set_candidates(record, others)
+    others = [candidate for candidate in _candidates(record) if candidate.task_id != task_id]
+    if record.burst and record.burst.task_id == task_id:
+        record.burst = others[-1] if others else None
+    _set_candidates(record, others)
 
 
 def check(record: LockRecord, now: int, attempt: Attempt) -> Drop | Wait | None:

@@ -28,7 +28,7 @@ def count_start(record: LockRecord, now: int, attempt: Attempt) -> None:
 def was_started_by(record: LockRecord, attempt: Attempt) -> bool:
     """Whether this call began the current interval. The slot counts too, as an entry may give all its slots one id."""
     start = record.start
-    return start is not None and start.task_id == attempt.call_id and start.at >= (attempt.slot or 0)
+    return start is not None and start.task_id == attempt.call_id and start.at >= (_slot(record, attempt) or 0)
 
 
 def _start_time(record: LockRecord, now: int, attempt: Attempt) -> int:
@@ -36,8 +36,13 @@ def _start_time(record: LockRecord, now: int, attempt: Attempt) -> int:
 
     Otherwise, with an interval as long as the entry's period, one slot that started late would get the next dropped.
     """
-    if attempt.slot is None:
+    if (slot := _slot(record, attempt)) is None:
         return now
-    is_too_soon = record.start and attempt.slot < record.start.at + (attempt.limits.interval or 0)
+    is_too_soon = record.start and slot < record.start.at + (attempt.limits.interval or 0)
     was_delayed = is_too_soon and (attempt.on_conflict != "drop" or attempt.is_repeat)
-    return now if was_delayed and not was_started_by(record, attempt) else min(attempt.slot, now)
+    return now if was_delayed and not was_started_by(record, attempt) else min(slot, now)
+
+
+def _slot(record: LockRecord, attempt: Attempt) -> int | None:
+    """Return a call's scheduled time by the lock's own time."""
+    return None if attempt.slot is None else attempt.slot + record.skew

@@ -139,6 +139,8 @@ class Attempt(NamedTuple):
     """False only for the test fixture's ``hold``, which must use up no interval or rate."""
     leaves_trace: bool = False
     """Whether the record remembers this call's run until it finishes. See `policy.redelivery`."""
+    may_run_unlocked: bool = False
+    """If so, an earlier run of this call may have left no trace."""
     origin: Origin = USUAL_ORIGIN
 
     @property
@@ -164,7 +166,7 @@ class Outcome(enum.Enum):
     """It returned or failed, and Celery is about to store that."""
     RETRY = enum.auto()
     IGNORED = enum.auto()
-    """It raised ``Ignore``, as ``replace()`` does. Like a retry, it has no result of its own."""
+    """It raised ``Ignore``, as ``replace()`` does, or was killed for good. It stores no result of its own."""
     UNFINISHED = enum.auto()
     """It was killed, or put its message back. Only after this may a duplicate of its message run."""
 

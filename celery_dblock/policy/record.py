@@ -152,13 +152,19 @@ class LockRecord:
     """Calls that may have two messages, because the broker did not confirm one in time."""
     _unknown: dict[str, Any] | None = None
 
+    # These two are no parts, and `encode` leaves them out.
+    skew = 0
+    """How far the lock's time is ahead of the store's clock. See `locks.records`."""
+    must_be_written = False
+    """Setting this counts as a change."""
+
     def __init__(self, data: dict[str, Any], now: int) -> None:
         for name, value in data.items():
             if name in _LISTS:
                 kept_for = KEEP_EXPIRED_LEASE if name == "holders" else 0
                 setattr(self, name, [_LISTS[name](*item) for item in value if item[0] + kept_for > now])
-            elif name == "origins":
-                self.origins = value
+            elif name in ("origins", "skew"):
+                setattr(self, name, value)
             elif name not in _SINGLES:
                 self._unknown = {**(self._unknown or {}), name: value}
             elif value[0] > now:
@@ -174,7 +180,7 @@ class LockRecord:
                 named = {each.task_id for each in (*self.holders, *self.queued_marks, self.start) if each}
                 if origins := {task_id: origin for task_id, origin in part.items() if task_id in named}:
                     data[name] = origins
-            elif part:
+            elif part and name in PARTS:
                 data[name], latest = part, max(each.expires for each in part) if name in _LISTS else part.expires
                 expires = max(expires, latest + (KEEP_EXPIRED_LEASE if name == "holders" else 0))
         return data, expires

@@ -21,7 +21,7 @@ def was_cut_short(record: LockRecord, attempt: Attempt) -> bool:
 def never_started(record: LockRecord, attempt: Attempt) -> bool:
     """Whether the record shows for sure that no run of this call has been cut short."""
     traced = {run.task_id for run in record.unfinished}
-    if not attempt.leaves_trace or attempt.call_id in traced or None in traced:
+    if not attempt.leaves_trace or attempt.may_run_unlocked or attempt.call_id in traced or None in traced:
         return False
     # Workers of earlier releases leave no trace. An eviction, or a holder without one, may be a sign of such a worker.
     return not record.ousted and all(holder.task_id in traced for holder in record.holders)

@@ -3,13 +3,15 @@
 Times are microseconds by the store's clock. Deadlines are seconds on this process's monotonic clock.
 """
 
+import errno
+import os
 import re
 import time
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 from celery_dblock.errors import ConfigurationError
-from celery_dblock.stores.crowding import Crowding, ServerFull
+from celery_dblock.stores.crowding import Crowding, OutOfFiles, ServerFull
 from celery_dblock.util.units import MINUTE
 
 GRACE = MINUTE
@@ -123,4 +125,16 @@ class Backend(ABC):
         """Return the kind of crowding that an error stands for, or None if it may be a sign of an outage."""
         if isinstance(error, Crowding):
             return error
-        return ServerFull(text) if _SERVER_FULL.search(text := self.describe(error)) else None
+        if os.strerror(errno.EMFILE) in (text := self.describe(error)) or _is_out_of_files():
+            return OutOfFiles(text)
+        return ServerFull(text) if _SERVER_FULL.search(text) else None
+
+
+def _is_out_of_files() -> bool:
+    """Ask the system, since PostgreSQL's drivers do not say so."""
+    try:
+        for descriptor in os.pipe():
+            os.close(descriptor)
+    except OSError:
+        return True
+    return False

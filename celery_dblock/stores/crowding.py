@@ -28,5 +28,9 @@ class ServerFull(Crowding):
     """The server takes no more connections. It still serves those that it has, so other processes hold locks."""
 
 
+class OutOfFiles(Crowding):
+    """This process may open no more files, and so no more connections."""
+
+
 class SlowAnswer(Crowding):
-    """Time ran out before the store had been silent for long enough to be called down."""
+    """Time ran out before the store had been silent for long enough to be called down, or the server said so itself."""

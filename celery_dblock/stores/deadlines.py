@@ -1,11 +1,13 @@
-"""Puts a deadline on a driver's call that takes no timeout of its own. The call goes on, but nobody waits for it."""
+"""Puts a deadline on a driver's call that takes no timeout of its own."""
 
 import threading
 import time
 from collections.abc import Callable
 from concurrent import futures
+from importlib import import_module
 from typing import TypeVar
 
+from celery_dblock.util.green import is_gevent
 from celery_dblock.util.threads import native
 
 T = TypeVar("T")
@@ -14,10 +16,9 @@ _POLL_EVERY = 0.002
 
 
 def call_with_deadline(deadline: float, work: Callable[[], T]) -> T:
-    """Run work on another thread, and stop waiting for it at the deadline.
-
-    Under gevent that is a greenlet of the caller's thread, so that the caller can use the sockets that the work opens.
-    """
+    """Run work on another thread, and stop waiting for it at the deadline. Under gevent, interrupt it instead."""
+    if is_gevent():
+        return _interrupted_at(deadline, work)
     future: futures.Future[T] = futures.Future()
 
     def run() -> None:
@@ -33,8 +34,21 @@ def call_with_deadline(deadline: float, work: Callable[[], T]) -> T:
     return future.result()
 
 
+def _interrupted_at(deadline: float, work: Callable[[], T]) -> T:
+    """A greenlet that was left to go on would hang for ever, with its socket, once the caller's thread had ended."""
+    timeout = import_module("gevent").Timeout
+    try:
+        # This is no ``Exception``, so no driver takes it for a reason to try again.
+        with timeout(max(0, deadline - time.monotonic())) as ours:
+            return work()
+    except timeout as expired:
+        if expired is not ours:
+            raise
+    raise TimeoutError("no answer in time")
+
+
 def call_blocking_with_deadline(deadline: float, work: Callable[[], T]) -> T:
-    """Do the same for work that waits inside C code. In a greenlet that would stop all the others, and the caller."""
+    """Do the same for work that waits inside C code, which gevent can neither interrupt nor switch away from."""
     results: list[T] = []
     errors: list[Exception] = []
 

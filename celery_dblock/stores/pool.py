@@ -19,6 +19,7 @@ Pooled = tuple[Connection, SocketThread | None]
 """A connection and, under gevent, the one thread that may use it."""
 
 _MOST_CONNECTIONS = 8
+_WAIT_FOR_RETURN = 0.5
 
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 _inherited: list[object] = []
@@ -39,16 +40,27 @@ class Pool:
     def _open(self) -> None:
         self._idle: list[Pooled] = []
         self._in_use: set[Pooled] = set()
+        self._next_in_line: set[object] = set()
         self._permits: queue.SimpleQueue[None] = queue.SimpleQueue()
         for _ in range(_MOST_CONNECTIONS):
             self._permits.put(None)
 
-    def use(self, work: Callable[..., T], arguments: tuple[object, ...], deadline: float, timeout: float) -> T:
-        """Call ``work(connection, *arguments)``. It has until `deadline`, and at most `timeout` seconds."""
+    def use(
+        self,
+        work: Callable[..., T],
+        arguments: tuple[object, ...],
+        deadline: float,
+        timeout: float,
+        had_no_room: bool = False,
+    ) -> T:
+        """Call ``work(connection, *arguments)``. It has until `deadline`, and at most `timeout` seconds.
+
+        `had_no_room` says that the last try could open no connection.
+        """
         if Timer.is_running_a_job():
-            permits = None
+            permits, returned = None, self._next_returned(deadline) if had_no_room else None
         else:
-            permits = self._permits
+            permits, returned = self._permits, None
             try:
                 # Stop waiting early, since work that is cut short costs its connection. This wait can overrun (see
                 # `NativeEvent`), but only until another thread returns a connection.
@@ -56,7 +68,7 @@ class Pool:
             except queue.Empty:
                 raise PoolBusy("all of this process's connections were in use") from None
         try:
-            _, thread = pooled = self._take(deadline)
+            _, thread = pooled = returned or self._take(deadline)
             until = min(deadline, time.monotonic() + timeout)
             if thread is None:
                 return self._work_with(pooled, until, work, arguments)
@@ -68,7 +80,8 @@ class Pool:
 
     def _take(self, deadline: float) -> Pooled:
         try:
-            return self._idle.pop()
+            if Timer.is_running_a_job() or not self._next_in_line:
+                return self._idle.pop()
         except IndexError:
             pass
         thread = SocketThread() if is_gevent() else None
@@ -81,6 +94,19 @@ class Pool:
             if self._in_use and isinstance(error, (OSError, *self._backend.transient_errors)):
                 raise PoolBusy("this process's connections were in use, and it could open no more") from error
             raise
+
+    def _next_returned(self, deadline: float) -> Pooled | None:
+        """Wait for a connection that is in use, ahead of all tasks. Busy ones would never leave it idle for long."""
+        place, give_up = object(), min(deadline, time.monotonic() + _WAIT_FOR_RETURN)
+        self._next_in_line.add(place)
+        try:
+            while (self._idle or self._in_use) and time.monotonic() < give_up:
+                with contextlib.suppress(IndexError):
+                    return self._idle.pop()
+                time.sleep(0.001)
+            return None
+        finally:
+            self._next_in_line.discard(place)
 
     def _work_with(self, pooled: Pooled, deadline: float, work: Callable[..., T], arguments: tuple[object, ...]) -> T:
         is_usable, connection = False, pooled[0]

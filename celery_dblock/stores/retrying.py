@@ -11,7 +11,7 @@ from celery_dblock import signals
 from celery_dblock.errors import Contended, StoreUnavailable
 from celery_dblock.stores.base import Backend
 from celery_dblock.stores.contention import ContentionBackoff
-from celery_dblock.stores.crowding import Crowding, LostRace, PoolBusy, ServerFull, SlowAnswer
+from celery_dblock.stores.crowding import Crowding, LostRace, OutOfFiles, PoolBusy, ServerFull, SlowAnswer
 from celery_dblock.stores.outage import Outage
 from celery_dblock.stores.pool import Pool
 from celery_dblock.util import jitter
@@ -53,6 +53,7 @@ class Retrier:
         self._backoff = backoff
         self._errors: tuple[type[Exception], ...] = (Crowding, OSError, *backend.transient_errors)
         self._has_failed = False
+        self._found_full_at = -math.inf
 
     def run(self, operation: Callable[..., T], arguments: tuple[object, ...], timeout: float | None = None) -> T:
         """Call ``operation(connection, *arguments)`` until it returns. When time is up, raise `StoreUnavailable`.
@@ -67,12 +68,15 @@ class Retrier:
         failures: list[tuple[float, Exception]] = []
         while True:
             tried_at = time.monotonic()
+            had_no_room = bool(failures) and isinstance(failures[-1][1], ServerFull | PoolBusy | OutOfFiles)
             try:
                 # One try gets half the time, so that a connection that has gone silent leaves time for a new one.
-                result = self.pool.use(operation, arguments, deadline, min(allowed / 2, deadline - began))
+                result = self.pool.use(operation, arguments, deadline, min(allowed / 2, deadline - began), had_no_room)
                 break
             except self._errors as error:
                 failures.append((time.monotonic(), self._backend.as_crowding(error) or error))
+            if timeout is None and self._is_still_full(failures[-1][1]):
+                raise self._verdict(failures, began, deadline, allowed)
             pause = self._recover(failures[-1][1], len(failures), tried_at, began, deadline)
             # Work that is cut short costs its connection, so begin none in the last moments.
             if pause >= (left := deadline - time.monotonic() - (deadline - began) / 20):
@@ -95,6 +99,11 @@ class Retrier:
             self._note_success(began)
         return None
 
+    def _is_still_full(self, error: Exception) -> bool:
+        """Whether an operation has just waited in vain for room. If each did, they would hold up all other tasks."""
+        since = max(self.outage.answered_at, time.monotonic() - self._timeout)
+        return isinstance(error, ServerFull) and self._found_full_at > since
+
     def _recover(self, error: Exception, tries: int, tried_at: float, began: float, deadline: float) -> float:
         """Prepare for the next try, and return how long to pause before it."""
         now, length = time.monotonic(), max(deadline - began, 1e-3)
@@ -112,6 +121,8 @@ class Retrier:
         """Say why time ran out. In doubt that is crowding, because only an outage lets a call run without its lock."""
         error = self._real_cause(failures, deadline)
         cause, now, answered_at = self._backend.describe(error), time.monotonic(), self.outage.answered_at
+        if isinstance(error, ServerFull):
+            self._found_full_at = now
         if isinstance(error, Crowding):
             if isinstance(error, PoolBusy) and answered_at < began:
                 self.outage.watch()

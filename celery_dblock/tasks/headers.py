@@ -53,13 +53,14 @@ def attempt_of(task: CeleryTask, request: Context, options: Options, notes: Note
         waits_in_broker=not request.is_eager,
         turn=Turn(*turn) if (turn := notes.get("turn")) else None,
         leaves_trace=leaves_trace(task, options) and not request.is_eager,
+        may_run_unlocked=options.on_store_error == "run",
         origin=origin_of(task, options, has_result=not (options.unique is True and results.is_not_stored(task))),
     )
 
 
 def leaves_trace(task: CeleryTask, options: Options) -> bool:
-    """Whether the record must tell if a message has started. It cannot if the task may run without its lock."""
-    return task.acks_late and options.on_conflict != "defer" and options.on_store_error != "run"
+    """Whether the record must tell if a message has started."""
+    return task.acks_late and options.on_conflict != "defer"
 
 
 def origin_of(task: CeleryTask, options: Options, has_result: bool) -> Origin:

@@ -12,6 +12,7 @@ from celery_dblock.tasks import CeleryTask
 
 _SHARE_BEFORE_BODY = 0.1
 _LARGEST_SHARE = 0.5
+_ENOUGH_FOR_ANY_STORE = 2.0
 _SHARE_AFTER_BODY = 0.25
 
 worker_limits: tuple[float | None, float | None] = (None, None)
@@ -35,11 +36,13 @@ class TimeLimit(NamedTuple):
     def before_body(self, outages: int) -> AbstractContextManager[None]:
         """Bound an admission, so that a call for which the store is too slow is deferred, and starts afresh later.
 
-        The share doubles with each such deferral, or a store that is always that slow would never admit the call.
+        A short share doubles with each such deferral, or a store that is always that slow would never admit the call.
         """
         if not self.lengths:
             return _UNLIMITED
-        return within(min(self.lengths) * min(_SHARE_BEFORE_BODY * 2 ** min(outages, 3), _LARGEST_SHARE))
+        limit = min(self.lengths)
+        share = limit * _SHARE_BEFORE_BODY
+        return within(max(share, min(share * 2 ** min(outages, 3), limit * _LARGEST_SHARE, _ENOUGH_FOR_ANY_STORE)))
 
     def after_body(self) -> AbstractContextManager[None]:
         """Bound a release, so that there is time left to store the result."""

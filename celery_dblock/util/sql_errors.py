@@ -1,17 +1,33 @@
-"""Recognises, for each driver, the errors by which a database asks for a statement to be tried again."""
+"""Recognises, for each driver, the errors by which a database that works asks for a statement to be tried again."""
 
 from sqlalchemy.exc import DBAPIError
 
-_MYSQL = (1020, 1205, 1213)  # The row changed since the snapshot, a lock wait timed out, and a deadlock.
-_POSTGRESQL = ("40001", "40P01")  # A serialization failure, and a deadlock.
+_CONTENTION = (
+    *(1020, 1205, 1213),  # MySQL: the row changed since the snapshot, a lock wait timed out, and a deadlock.
+    *("40001", "40P01"),  # PostgreSQL: a serialization failure, and a deadlock.
+)
+_TIMEOUTS = (
+    *(1969, 3024),  # MariaDB's max_statement_time, and MySQL's max_execution_time.
+    *("55P03", "57014"),  # PostgreSQL's lock_timeout and statement_timeout.
+)
 
 
 def is_contention(error: DBAPIError) -> bool:
+    return _code(error) in _CONTENTION or "database is locked" in str(error.orig)
+
+
+def is_server_timeout(error: DBAPIError) -> bool:
+    """Whether the server ended a statement for taking longer than its own settings allow."""
+    return _code(error) in _TIMEOUTS
+
+
+def _code(error: DBAPIError) -> object:
     cause = error.orig
     if cause is None or not cause.args:
-        return False
-    state = getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
+        return None
     if isinstance(cause.args[0], dict):
         # pg8000 gives the server's fields as a dict.
-        state = cause.args[0].get("C")
-    return state in _POSTGRESQL or cause.args[0] in _MYSQL or "database is locked" in str(cause)
+        return cause.args[0].get("C")
+    if isinstance(cause.args[0], int):
+        return cause.args[0]
+    return getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)

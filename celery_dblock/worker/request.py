@@ -90,7 +90,7 @@ def _release_when_exited(request: LockReleasingRequest) -> None:
 
     def release_if_exited() -> NativeEvent | None:
         if _has_exited(pid):
-            holder = (str(request.id), HOST, pid, headers.leaves_trace(task, options_of(task)))
+            holder = (str(request.id), HOST, pid, headers.leaves_trace(task, options_of(task)), task.acks_late)
             return change_later(store_for(task.app), key, concurrency.release_dead_process, *holder)
         if time.monotonic() < give_up:
             background_jobs.schedule(release_if_exited, time.monotonic() + 0.05)

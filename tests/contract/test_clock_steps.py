@@ -7,6 +7,8 @@ import pytest
 
 from celery_dblock import LockBusy, lock
 from celery_dblock.control.locks import Locks
+from celery_dblock.locks.acquisition import acquire
+from celery_dblock.policy.model import Attempt, Limits, Outcome
 from celery_dblock.stores.connect import store_for
 from tests.support.clocks import Clock
 from tests.support.processes import wait_for
@@ -89,3 +91,12 @@ def test_a_live_holder_and_an_interval_outlast_a_step_back_and_show_true_times(a
         assert not lease.lost
     assert 540 < busy.value.retry_after <= 600
     assert 540 < Locks(app).explain("key").status.next_start.timestamp() - time.time() <= 600
+
+
+def test_an_interval_that_a_slot_began_holds_after_a_step_back(app, set_clock):
+    set_clock(3600)
+    tokens_of_starts(app, 1)
+    set_clock(0)
+    store, limits = store_for(app), Limits(interval=600_000_000)
+    acquire(store, "key", Attempt(limits, "drop", "slot", slot=store.read("key")[1]), None).release(Outcome.RESULT)
+    assert acquire(store, "key", Attempt(limits, "drop", "by hand"), None).reason == "interval"

@@ -147,6 +147,32 @@ def test_under_gevent_connecting_keeps_to_the_deadline_and_lets_other_greenlets_
     run_python(_CONNECT_UNDER_GEVENT, *(url_with_driver(servers, place) for place in places))
 
 
+_GIVE_UP_UNDER_GEVENT = """
+from gevent import monkey; monkey.patch_all()
+import gc, re, socket, sys
+import psutil
+from celery_dblock.stores.connect import store_for
+from tests.support.processes import wait_for
+from tests.support.racing import app_on
+
+def sockets_to(port):
+    gc.collect()
+    return [each for each in psutil.Process().net_connections() if each.raddr and each.raddr.port == port]
+
+for url in sys.argv[1:]:
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        port = silent.getsockname()[1]
+        store = store_for(app_on(re.sub(r":\\d+/.*", f":{port}/1", url), dblock_timeout=0.3))
+        assert not any(store.answers() for _ in range(3))
+        wait_for(lambda: not sockets_to(port), f"the sockets of {url} to close", timeout=20)
+"""
+
+
+def test_under_gevent_a_connect_that_is_given_up_leaves_no_socket_behind(servers):
+    places = ["postgresql", "postgresql+pg8000", "mariadb", "redis"]
+    run_python(_GIVE_UP_UNDER_GEVENT, *(url_with_driver(servers, place) for place in places))
+
+
 _LOCK_WITH_OLD_REDIS = """
 import sys, redis
 from tests.support.drivers import assert_locks

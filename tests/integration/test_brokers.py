@@ -34,12 +34,14 @@ class Moto(Server):
         return [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", self.port]
 
 
-def test_a_killed_run_that_sqs_hands_back_to_a_busy_key_waits(project, cleanup, monkeypatch):
+@pytest.mark.parametrize("on_store_error", ["defer", "run"])
+def test_a_killed_run_that_sqs_hands_back_to_a_busy_key_waits(on_store_error, project, cleanup, monkeypatch):
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     sqs = f"sqs://key:secret@127.0.0.1:{cleanup.enter_context(Moto()).port}"
     options = {"region": "us-east-1", "is_secure": False, "visibility_timeout": 4, "wait_time_seconds": 1}
     settings = {"broker_transport_options": options, "worker_prefetch_multiplier": 1}
-    p = project(job(lock_ttl=2, **LATE), broker=sqs, worker_enable_remote_control=False, **settings)
+    source = job(lock_ttl=2, lock_on_store_error=on_store_error, **LATE)
+    p = project(source, broker=sqs, worker_enable_remote_control=False, **settings)
     doomed = p.worker(concurrency=1)
     finish = p.hold(p.job, value="again")
     doomed.kill()

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from celery_dblock.policy import debounce, marks, unique
-from celery_dblock.policy.model import Arrival, Drop, Limits, Run, Wait
+from celery_dblock.policy.model import Arrival, Drop, Limits, Outcome, Run, Wait
 from celery_dblock.policy.record import Origin
 from celery_dblock.util.units import HOUR, MILLISECOND, MINUTE, SECOND
 from tests.support.one_key import Key
@@ -65,6 +65,17 @@ def test_failed_publishes_give_the_burst_back_to_the_last_call_that_was_sent(fai
     for call in failures:
         key.apply(debounce.withdraw, call)
         key.apply(marks.remove, call)
+    assert isinstance(arrive(key, "A"), Run)
+
+
+@pytest.mark.parametrize("run_time", [0, 2 * HOUR])
+def test_a_killed_run_is_not_superseded_by_a_call_that_was_never_sent(run_time):
+    key = burst_of("A")
+    key.release(arrive(key, "A"), Outcome.UNFINISHED)
+    key.now += run_time
+    key.send(debounce.join_burst, "B")
+    key.apply(debounce.withdraw, "B")
+    key.apply(marks.remove, "B")
     assert isinstance(arrive(key, "A"), Run)
 
 

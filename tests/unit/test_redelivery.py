@@ -5,7 +5,7 @@ import json
 import pytest
 
 from celery_dblock.policy import concurrency, inspection
-from celery_dblock.policy.model import Arrival, Drop, Limits, Outcome, Run, Wait
+from celery_dblock.policy.model import Arrival, Discard, Drop, Limits, Outcome, Run, Wait
 from celery_dblock.util.units import DAY, HOUR, MINUTE
 from tests.support.one_key import Key
 
@@ -75,3 +75,20 @@ def test_when_there_are_too_many_deaths_to_name_every_message_waits():
     call(key, "running")
     assert isinstance(call(key, "dead 0", Arrival.REDELIVERED), Wait)
     assert len(json.loads(key.body)["unfinished"]) < 110
+
+
+def test_if_a_run_may_go_without_its_lock_a_missing_trace_proves_nothing():
+    key = Key(Limits())
+    call(key, "running")
+    handed_back = key.call("drop", arrival=Arrival.REDELIVERED, leaves_trace=True, may_run_unlocked=True)
+    assert isinstance(key.admit(handed_back), Wait)
+
+
+@pytest.mark.parametrize(("has_duplicate", "decision"), [(False, Discard), (True, Run)])
+def test_after_a_kill_that_no_broker_hands_back_only_a_waiting_copy_passes_the_interval(has_duplicate, decision):
+    key = Key(Limits(interval=HOUR))
+    call(key, "fixed", leaves_trace=False)
+    if has_duplicate:
+        call(key, "fixed", leaves_trace=False)
+    key.apply(concurrency.release_dead_process, "fixed", "host", 1, False, False)
+    assert isinstance(call(key, "fixed", leaves_trace=False), decision)

@@ -12,11 +12,11 @@ from sqlalchemy.exc import DBAPIError, IntegrityError, SQLAlchemyError
 from sqlalchemy.schema import CreateTable
 
 from celery_dblock.stores.base import NO_RECORD, PAGE, Backend, Connection, Page, Reading, Record
-from celery_dblock.stores.crowding import Crowding, FileLocked, LostRace
+from celery_dblock.stores.crowding import Crowding, FileLocked, LostRace, SlowAnswer
 from celery_dblock.stores.sql.engines import EngineCallback, SessionFactory
 from celery_dblock.stores.sql.sessions import Session
 from celery_dblock.stores.urls import redact, secrets_of
-from celery_dblock.util.sql_errors import is_contention
+from celery_dblock.util.sql_errors import is_contention, is_server_timeout
 
 # Each clock gives microseconds since 1970 in any session time zone, and is safe under statement replication.
 _MYSQL_CLOCK = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
@@ -100,6 +100,8 @@ class SqlBackend(Backend):
     def as_crowding(self, error: Exception) -> Crowding | None:
         if isinstance(error, DBAPIError) and is_contention(error):
             return (FileLocked if self._sessions.dialect.name == "sqlite" else LostRace)(self.describe(error))
+        if isinstance(error, DBAPIError) and is_server_timeout(error):
+            return SlowAnswer(self.describe(error))
         return super().as_crowding(error)
 
 
@@ -113,7 +115,7 @@ class SqlConnection(Connection):
         try:
             self.read(b"")
         except DBAPIError as error:
-            if not create or error.connection_invalidated or is_contention(error):
+            if not create or error.connection_invalidated or self._sql.as_crowding(error):
                 raise
             # If two processes race to create it, the loser's error makes the store reconnect and find the table.
             self._session.execute(CreateTable(self._sql.table, if_not_exists=True), {}, self.deadline)
