@@ -12,6 +12,7 @@ SOURCE = """
 import asyncio, sys
 from celery.exceptions import Ignore, Reject
 from celery_dblock import SingletonTask
+from tests.support.processes import wait_for
 
 def end_by(self, way):
     journal.note("start", id=self.request.id)
@@ -19,6 +20,9 @@ def end_by(self, way):
         raise ValueError
     if way == "retry" and not self.request.retries:
         raise self.retry(countdown=0)
+    if way == "retry" and self.name == "plain":
+        # Celery publishes a retry before it stores RETRY, which can then overwrite a quick one's result.
+        wait_for(lambda: self.backend.get_state(self.request.id) == "RETRY")
     if way == "replace":
         raise self.replace(self.s("return"))
     if way in ("ignore", "reject"):
