@@ -153,15 +153,18 @@ def timetable_of(schedule: Any, zone: tzinfo) -> Timetable:
 
 
 def _has_own_zone(schedule: Any, zone: tzinfo) -> bool:
-    """What a ``tz`` means without a clock in the same zone depends on Celery's release, so only Celery can tell."""
-    has_own_clock = getattr(schedule, "nowfun", None) or overrides(schedule, "now")
-    if has_own_clock or not isinstance(schedule, schedules.crontab):
+    """Whether a crontab has a ``tz`` of its own, but no clock that shows it. Celery must then say when it is due."""
+    if _has_own_clock(schedule) or not isinstance(schedule, schedules.crontab):
         return False
     return overrides(schedule, "tz", "to_local") or str(vars(schedule).get("tz", zone)) != str(zone)
 
 
+def _has_own_clock(schedule: Any) -> bool:
+    return bool(getattr(schedule, "nowfun", None)) or overrides(schedule, "now")
+
+
 def _stock_timetable(schedule: Any, zone: tzinfo) -> Timetable:
-    if getattr(schedule, "nowfun", None) or overrides(schedule, "now"):
+    if _has_own_clock(schedule):
         zone = schedule.now().tzinfo or zone
     # Given to datetime(), a pytz zone would use one offset all year.
     if name := getattr(zone, "zone", None):

@@ -35,12 +35,12 @@ class Locks:
     def list(self, prefix: str = "") -> Iterator[LockStatus]:
         """Yield the locks in force whose keys start with `prefix`, reading a page at a time."""
         for key, data, clock in self._store.scan(PREFIX + prefix):
-            record, now, _ = snapshot = Snapshot.of(data, clock)
+            record, now = snapshot = Snapshot.of(data, clock)
             if record.live_holders(now) or any(inspection.refusals(record, now)):
                 yield status_of(key.removeprefix(PREFIX), snapshot)
 
     def explain(self, key: str) -> Explanation:
-        record, now, _ = snapshot = read_lock(self._store, key := shorten(key))
+        record, now = snapshot = read_lock(self._store, key := shorten(key))
         refusals = [(r.reason, r.holder, snapshot.date(now + r.retry_after)) for r in inspection.refusals(record, now)]
         last_turn = snapshot.date(record.line.next_turn) if record.line and record.line.next_turn > now else None
         return Explanation(status_of(key, snapshot), refusals, last_turn, not record.is_empty)

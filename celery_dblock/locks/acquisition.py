@@ -89,7 +89,11 @@ def acquire_in_place(
     store: Store, key: str, attempt: Attempt, sender: object, timeout: int, through_outages: bool
 ) -> Answer:
     """Acquire for `lock()`, an eager call or a direct one. After `timeout` microseconds, return the last answer."""
-    with closing(pauses := pauses_to_acquire(store, key, attempt, sender, timeout, through_outages)):
+    return sleep_through(store, pauses_to_acquire(store, key, attempt, sender, timeout, through_outages))
+
+
+def sleep_through(store: Store, pauses: Generator[float, None, Answer]) -> Answer:
+    with closing(pauses):
         try:
             while True:
                 store.backend.sleep(next(pauses))

@@ -32,16 +32,15 @@ class Snapshot(NamedTuple):
 
     record: LockRecord
     now: int
-    skew: int
 
     @classmethod
     def of(cls, data: Data, clock: int) -> "Snapshot":
-        skew = data.pop(_SKEW, 0)
-        return cls(LockRecord(data, clock + skew), clock + skew, skew)
+        now = clock + data.get(_SKEW, 0)
+        return cls(LockRecord(data, now), now)
 
     def date(self, moment: int) -> datetime:
         """Convert one of the record's times to the store's clock, for people to read."""
-        return to_datetime(moment - self.skew)
+        return to_datetime(moment - self.record.skew)
 
 
 def read_lock(store: Store, key: str) -> Snapshot:

@@ -93,7 +93,7 @@ class LeaseKeeper:
 
     def _is_on_record(self) -> bool:
         try:
-            record, now, _ = read_lock(self._store, self.key)
+            record, now = read_lock(self._store, self.key)
         except StoreUnavailable:
             return False
         return any(holder.owner == self.holder.owner for holder in record.live_holders(now))

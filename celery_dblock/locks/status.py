@@ -52,7 +52,7 @@ class LockStatus:
 
 
 def status_of(key: str, snapshot: Snapshot) -> LockStatus:
-    record, now, _ = snapshot
+    record, now = snapshot
     holders = [
         HolderStatus(each.task_id, each.host, each.pid, snapshot.date(each.token), snapshot.date(each.expires))
         for each in record.live_holders(now)

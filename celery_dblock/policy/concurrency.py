@@ -79,10 +79,9 @@ def release_dead_process(
         redelivery.note_unfinished(record, now, task_id)
     for holder in record.holders:
         if (holder.task_id, holder.host, holder.pid) == (task_id, host, pid):
-            # Otherwise the call is over, and a new one that has its id must not pass for it.
-            release(
-                record, now, holder.owner, Outcome.UNFINISHED if may_return or holder.has_duplicate else Outcome.IGNORED
-            )
+            # If no copy can follow, the call is over, and a new one that has its id must not pass for it.
+            has_copy = may_return or holder.has_duplicate
+            release(record, now, holder.owner, Outcome.UNFINISHED if has_copy else Outcome.IGNORED)
 
 
 def evict(record: LockRecord, now: int, is_chosen: Callable[[Holder], bool]) -> None:

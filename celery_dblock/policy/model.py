@@ -168,7 +168,7 @@ class Outcome(enum.Enum):
     IGNORED = enum.auto()
     """It raised ``Ignore``, as ``replace()`` does, or was killed for good. It stores no result of its own."""
     UNFINISHED = enum.auto()
-    """It was killed, or put its message back. Only after this may a duplicate of its message run."""
+    """It was killed and a copy may follow, or it put its message back. Only after this may a duplicate run."""
 
 
 class Submission(NamedTuple):

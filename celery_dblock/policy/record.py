@@ -187,7 +187,7 @@ class LockRecord:
 
     @property
     def is_empty(self) -> bool:
-        return not vars(self)
+        return vars(self).keys() <= {"skew"}
 
     @property
     def queued_marks(self) -> list[Mark]:

@@ -120,6 +120,10 @@ class ArgumentFunction:
         except ValueError:
             # The function is a built-in that has no signature.
             self._signature = inspect.signature(lambda *args, **kwargs: None)
+        takes = self._signature.parameters.values()
+        self._takes_any_position = any(each.kind is each.VAR_POSITIONAL for each in takes)
+        self._takes_any_keyword = any(each.kind is each.VAR_KEYWORD for each in takes)
+        self._asked = {each.name for each in takes if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
 
     def __call__(self, args: Args, kwargs: Kwargs) -> object:
         for some_args, some_kwargs in self._ways_to_call(args, kwargs):
@@ -138,24 +142,22 @@ class ArgumentFunction:
         parameters, takes = self._parameters, self._signature.parameters
         if (takes.keys() & parameters.declared.parameters.keys()) - parameters.sent.parameters.keys():
             return
-        kinds = {each.kind for each in takes.values()}
         are_in_place = parameters.are_in_place(args, kwargs, takes)
         if are_in_place and (arguments := parameters.bind(args, kwargs)) is not None:
             by_position, by_keyword = parameters.sent.unbind(arguments)
             yield by_position, by_keyword
             # The function takes arguments by name, as in ``lambda tenant, **rest: tenant``.
             yield (), {**dict(zip(parameters.sent.parameters, by_position, strict=False)), **by_keyword}
-            if by_position and inspect.Parameter.VAR_POSITIONAL in kinds:
+            if by_position and self._takes_any_position:
                 yield by_position, {}
         else:
             yield args, kwargs
         # It may take only some of them. But if it were given none that it asks for, all calls would get one answer.
-        named = parameters.named(args, kwargs, takes)
-        asked = {name for name, each in takes.items() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
+        named, asked = parameters.named(args, kwargs, takes), self._asked
         is_served = bool(asked & named.keys()) and (are_in_place or asked <= named.keys())
-        if inspect.Parameter.VAR_KEYWORD in kinds and (is_served or are_in_place):
+        if self._takes_any_keyword and (is_served or are_in_place):
             yield (), named
-        elif not takes or (is_served and inspect.Parameter.VAR_POSITIONAL not in kinds):
+        elif not takes or (is_served and not self._takes_any_position):
             yield (), {name: value for name, value in named.items() if name in asked}
 
 

@@ -17,17 +17,16 @@ from celery_dblock.errors import Contended, StoreUnavailable
 from celery_dblock.locks.acquisition import (
     Answer,
     acquire_for_message,
-    acquire_in_place,
     as_error,
     pauses_to_acquire,
     random_id,
+    sleep_through,
 )
 from celery_dblock.locks.records import change_later
 from celery_dblock.locks.renewal import LeaseKeeper
 from celery_dblock.policy import duplicates, marks
 from celery_dblock.policy.model import Arrival, Attempt, Discard, Drop, Outcome, Refusal, Wait
 from celery_dblock.stores.connect import store_for
-from celery_dblock.stores.store import Store
 from celery_dblock.tasks import Args, CeleryTask, Kwargs, canvas, deferral, headers, results, slot_check, suspended
 from celery_dblock.tasks.options import options_of
 from celery_dblock.tasks.time_limits import NO_LIMIT, TimeLimit
@@ -102,7 +101,7 @@ class Execution:
     def pauses_to_admit(self, args: Args, kwargs: Kwargs) -> Generator[float, None, None]:
         """Do as `admit` does for a direct call, but leave it to the caller to sleep."""
         key = options_of(self.task).keys(args, kwargs)
-        answer = yield from self._in_place(pauses_to_acquire, key, self._direct_attempt())
+        answer = yield from self._pauses_to_acquire(key, self._direct_attempt())
         self.may_run = self._act_on(key, answer)
 
     def run(self, function: Callable[..., T], args: Args, kwargs: Kwargs) -> T:
@@ -166,18 +165,16 @@ class Execution:
             attempt = headers.attempt_of(task, request, options, notes := headers.take_notes(request))
             if self.is_message:
                 return self._acquire_or_defer(key, attempt, notes)
-        return self._in_place(acquire_in_place, key, attempt)
+        return sleep_through(store_for(task.app), self._pauses_to_acquire(key, attempt))
 
     def _direct_attempt(self) -> Attempt:
         options = options_of(self.task)
         return Attempt(options.limits, options.on_conflict, random_id())
 
-    def _in_place(
-        self, acquire: Callable[[Store, str, Attempt, object, int, bool], T], key: str, attempt: Attempt
-    ) -> T:
+    def _pauses_to_acquire(self, key: str, attempt: Attempt) -> Generator[float, None, Answer]:
         task, options = self.task, options_of(self.task)
         through_outages = options.on_store_error == "defer"
-        return acquire(store_for(task.app), key, attempt, task, options.limits.max_delay, through_outages)
+        return pauses_to_acquire(store_for(task.app), key, attempt, task, options.limits.max_delay, through_outages)
 
     def _acquire_or_defer(self, key: str, attempt: Attempt, notes: headers.Notes) -> Answer:
         """Deferring leaves by raising ``Ignore``. So this only loops if the broker fails, or for a lost result."""

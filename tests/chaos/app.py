@@ -1,5 +1,7 @@
 """The source of the project that suffers the faults."""
 
+from tests.support.project import in_processes
+
 TTL = 2
 
 # For each task: its concurrency, its interval in seconds, and its rate as starts a second.
@@ -25,12 +27,6 @@ from celery_dblock import SingletonTask, ThrottledTask
 
 app.conf.dblock_timeout = int(os.environ.get("STORE_TIMEOUT", 2))
 app.conf.task_routes = {name: {"queue": f"{app.main}-{name}"} for name in ("hurried", "crowded")}
-
-def note_when_asked(task, **_):
-    task.request.asked = time.monotonic()
-
-if os.environ.get("DBLOCK_TEST_PROCESS"):
-    signals.task_prerun.connect(note_when_asked)
 
 def work(self, key, seconds, fails):
     about = {"run": os.urandom(6).hex(), "task": self.name, "id": self.request.id, "key": key}
@@ -67,6 +63,11 @@ def tick(self):
 
 app.conf.beat_schedule["tick"] = {"task": "tick", "schedule": 1, "options": {"dblock_catchup": "all"}}
 """
+    + in_processes("""
+@signals.task_prerun.connect
+def note_when_asked(task, **_):
+    task.request.asked = time.monotonic()
+""")
 )
 
 BROKEN = """

@@ -107,7 +107,7 @@ def test_a_write_that_was_given_up_and_lands_later_leaves_no_holder(servers, mak
 
 
 _WITHOUT_DESCRIPTORS = """
-import contextlib, os, resource, sys, pytest
+import resource, sys, pytest
 from celery_dblock.errors import Contended
 from celery_dblock.stores.connect import store_for
 from tests.support.racing import app_on
