@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from celery_dblock.errors import ConfigurationError
 from celery_dblock.stores.crowding import Crowding, OutOfFiles, ServerFull
+from celery_dblock.stores.items import ItemConnection
 from celery_dblock.util.units import MINUTE
 
 GRACE = MINUTE
@@ -50,7 +51,7 @@ class Page(NamedTuple):
     """Where the next page starts, in a form that only the store knows. It is None after the last page."""
 
 
-class Connection(ABC):
+class Connection(ItemConnection):
     """A connection to a store. It is used by one thread at a time, and is closed after any error."""
 
     deadline = 0.0

@@ -6,10 +6,12 @@ from collections.abc import Iterable
 from celery_dblock.errors import ConfigurationError, Contended, StoreUnavailable
 from celery_dblock.stores.crowding import ServerFull
 
+REDIS_DENIAL = r"noperm|no permissions|acl failure|executing the script can't"
+
 # The first remedy whose pattern is found in the driver's message applies.
 _REMEDIES = {
     r"read.?only": "it is a read-only replica: point dblock_backend at the primary",
-    r"noperm|no permissions|acl failure|executing the script can't": (
+    REDIS_DENIAL: (
         "grant the Redis user EVAL, EVALSHA, GET, SET, TIME, SELECT, SCAN and MGET on the keys dblock:*, "
         "and on a cluster CLUSTER SLOTS, COMMAND, ASKING and INFO; docs/stores.md has the whole list"
     ),

@@ -9,6 +9,7 @@ from urllib.parse import quote
 from celery_dblock.errors import ConfigurationError
 from celery_dblock.settings import Settings
 from celery_dblock.stores.base import GRACE, NO_RECORD, Backend, Connection, Record
+from celery_dblock.stores.collections import Collections
 from celery_dblock.stores.contention import ContentionBackoff
 from celery_dblock.stores.crowding import LostRace
 from celery_dblock.stores.retrying import Retrier, time_allowed
@@ -45,6 +46,7 @@ class Store:
         self._backoff = ContentionBackoff()
         self._retrier = Retrier(backend, self._timeout, self._backoff)
         self.pool = self._retrier.pool
+        self.collections = Collections(self._prefix, self.retrying, self._set_clock)
 
     def update(
         self, key: str, rule: Rule[T], known: Record | None = None, timeout: float | None = None

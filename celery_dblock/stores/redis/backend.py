@@ -1,6 +1,5 @@
 """Redis and Valkey: a record is the string "version expires body", and one script reads or swaps it."""
 
-import hashlib
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -10,11 +9,13 @@ import redis.exceptions
 from celery_dblock.errors import ConfigurationError
 from celery_dblock.stores.base import GRACE, NO_RECORD, PAGE, Backend, Connection, Page, Reading, Record
 from celery_dblock.stores.deadlines import call_with_deadline
-from celery_dblock.stores.redis.clients import REDIS_ERRORS, Client, ClientFactory
+from celery_dblock.stores.redis.clients import REDIS_ERRORS, ClientFactory
+from celery_dblock.stores.redis.items import RedisItems
+from celery_dblock.stores.redis.scripts import Script
 from celery_dblock.stores.urls import redact, secrets_of
 from celery_dblock.util.text import to_bytes
 
-_SCRIPT = """
+_SCRIPT = Script("""
 local time = redis.call('TIME')
 local now = time[1] * 1000000 + time[2]
 local lifetime, expected, earliest, latest, new = string.match(ARGV[1], '^(%d+) (%d+) (%d+) (%d+) (.*)')
@@ -31,14 +32,13 @@ if in_time and version then
     end
 end
 return string.format('%.0f ', now) .. value
-"""
+""")
 """Reads or swaps one record.
 
 For a read, its argument is empty. For a swap, the argument has the lifetime, the expected version, the bounds on the
 clock, and the new value. If it wrote, it replies with the time, and otherwise with the time and the record. It uses
 string.format because Lua's own conversion to text would round the microseconds.
 """
-_SCRIPT_SHA = hashlib.sha1(_SCRIPT.encode(), usedforsecurity=False).hexdigest()
 
 
 class RedisBackend(Backend):
@@ -58,11 +58,7 @@ class RedisBackend(Backend):
         return RedisConnection(call_with_deadline(deadline, self._clients.open), self._prefix)
 
 
-class RedisConnection(Connection):
-    def __init__(self, client: Client, prefix: bytes) -> None:
-        self._client = client
-        self._prefix = prefix
-
+class RedisConnection(RedisItems, Connection):
     def read(self, key: bytes) -> Reading:
         return _reading(key, self._run_script(key, b""))
 
@@ -80,7 +76,7 @@ class RedisConnection(Connection):
 
     def warnings(self) -> list[str]:
         # While Redis has the script, nothing else uses EVAL. A user who may not run it would fail only after a restart.
-        self._client.execute(self.deadline, "EVAL", _SCRIPT, 1, self._prefix, b"")
+        self._client.execute(self.deadline, "EVAL", _SCRIPT.source, 1, self._prefix, b"")
         try:
             memory = self._client.memory(self.deadline)
         except redis.exceptions.ResponseError:
@@ -93,11 +89,7 @@ class RedisConnection(Connection):
         self._client.close()
 
     def _run_script(self, key: bytes, argument: bytes) -> Any:
-        try:
-            return self._client.execute(self.deadline, "EVALSHA", _SCRIPT_SHA, 1, self._prefix + key, argument)
-        except redis.exceptions.NoScriptError:
-            # Redis forgets its scripts in a restart or a failover.
-            return self._client.execute(self.deadline, "EVAL", _SCRIPT, 1, self._prefix + key, argument)
+        return _SCRIPT.run(self._client, self.deadline, [self._prefix + key], argument)
 
 
 def _reading(key: bytes, reply: bytes) -> Reading:

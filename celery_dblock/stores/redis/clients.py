@@ -34,7 +34,7 @@ class ServerClient:
         self._connection = connection
 
     def execute(self, deadline: float, *words: str | bytes | int) -> Any:
-        """Send a command that has one key, and return the reply."""
+        """Send a command, and return the reply."""
         if (time_left := deadline - time.monotonic()) > 0:
             self._connection.send_command(*words)
             # The connection's own timeout is fixed. It usually matches the deadline, which saves two system calls.

@@ -14,6 +14,7 @@ from sqlalchemy.schema import CreateTable
 from celery_dblock.stores.base import NO_RECORD, PAGE, Backend, Connection, Page, Reading, Record
 from celery_dblock.stores.crowding import Crowding, FileLocked, LostRace, SlowAnswer
 from celery_dblock.stores.sql.engines import EngineCallback, SessionFactory
+from celery_dblock.stores.sql.items import ItemStatements, SqlItems
 from celery_dblock.stores.sql.sessions import Session
 from celery_dblock.stores.urls import redact, secrets_of
 from celery_dblock.util.sql_errors import is_contention, is_server_timeout
@@ -78,6 +79,7 @@ class SqlBackend(Backend):
         self.delete = sa.delete(self.table).where(unchanged)
         in_range = (columns.name >= param("first"), columns.name < param("end"))
         self.page = sa.select(clock, columns.name, *record).where(*in_range).order_by(columns.name).limit(PAGE)
+        self.items = ItemStatements(self.table, clock, self._sessions.dialect)
 
     def schema(self) -> str:
         return f"{str(CreateTable(self.table).compile(dialect=self._sessions.dialect)).strip()};"
@@ -105,10 +107,10 @@ class SqlBackend(Backend):
         return super().as_crowding(error)
 
 
-class SqlConnection(Connection):
+class SqlConnection(SqlItems, Connection):
     def __init__(self, backend: SqlBackend, session: Session) -> None:
+        super().__init__(backend.items, session)
         self._sql = backend
-        self._session = session
 
     def ensure_table(self, create: bool) -> None:
         """Create the table only if reading it fails, so that a user who may not create tables can use one."""
