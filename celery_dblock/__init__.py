@@ -7,6 +7,7 @@ from celery_dblock.errors import ConfigurationError, DblockError, LeaseLost, Loc
 from celery_dblock.worker import patches
 
 if TYPE_CHECKING:
+    from celery_dblock.control.locks import Locks
     from celery_dblock.locks.lease import Lease
     from celery_dblock.locks.named import lock
     from celery_dblock.locks.status import LockStatus
@@ -20,6 +21,7 @@ __all__ = [
     "LeaseLost",
     "LockBusy",
     "LockStatus",
+    "Locks",
     "SingletonTask",
     "StoreUnavailable",
     "TaskDropped",
@@ -32,6 +34,7 @@ __all__ = [
 _LAZY = {
     "Lease": "locks.lease",
     "LockStatus": "locks.status",
+    "Locks": "control.locks",
     "SingletonTask": "tasks.base",
     "ThrottledTask": "tasks.base",
     "claim_rows": "rows",

@@ -34,6 +34,8 @@ class Settings:
     on_store_error: str
     max_delay: int
     catchup: str
+    wait_in: str
+    broker_name: str | None
 
 
 def read_settings(app: Celery) -> Settings:
@@ -42,8 +44,8 @@ def read_settings(app: Celery) -> Settings:
 
     def setting(name: str, default: object, parse: Callable[[object], T]) -> T:
         value = conf.get(f"dblock_{name}")
-        # The URL and its options may hold passwords, so an error must not show them.
-        shown = f"dblock_{name}" if name.startswith("backend") else f"dblock_{name}={brief(value)}"
+        # URLs and their options may hold passwords, so an error must not show them.
+        shown = f"dblock_{name}" if name.startswith(("backend", "broker")) else f"dblock_{name}={brief(value)}"
         return checked(shown, default if value is None else value, parse)
 
     return Settings(
@@ -57,7 +59,20 @@ def read_settings(app: Celery) -> Settings:
         on_store_error=setting("on_store_error", "defer", parse_on_store_error),
         max_delay=min(setting("max_delay", 300, parse_duration), _visibility_timeout(conf) // 2),
         catchup=setting("catchup", "latest", parse_catchup),
+        wait_in=setting("wait_in", "auto", one_of("auto", "store", "broker")),
+        broker_name=setting("broker_name", "", _of_type(str, "a name, as text")).strip() or None,
     )
+
+
+def longest_countdown(app: Celery, max_delay: int) -> int:
+    """Shorten ``dblock_max_delay`` for a broker whose queues have a timeout of their own, which is short by default.
+
+    kombu sets that of SQS only on a queue that it creates, so its option proves nothing.
+    """
+    url, options = str(app.conf.broker_write_url).lower(), app.conf.broker_transport_options or {}
+    if url.startswith("azureservicebus"):
+        return min(max_delay, round(min(to_float(options.get("peek_lock_seconds", 60)), 300) * SECOND) // 2)
+    return min(max_delay, 15 * SECOND) if url.startswith(("sqs", "azurestoragequeues")) else max_delay
 
 
 def checked(shown: str, value: object, parse: Callable[[object], T]) -> T:

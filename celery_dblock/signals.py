@@ -35,7 +35,7 @@ task_dropped = Signal(name="task_dropped", providing_args=["key", "task_id", "re
 """A call will not run. `reason` and `holder` are as for `LockBusy`."""
 
 task_deferred = Signal(name="task_deferred", providing_args=["key", "task_id", "reason", "holder", "delay"])
-"""A call has been sent back to the broker, to try again in `delay` seconds."""
+"""A call must wait for about `delay` seconds. This comes once if it is parked, or for each trip to the broker."""
 
 slot_sent = Signal(name="slot_sent", providing_args=["entry", "slot", "task_id", "lateness", "takeover"])
 """A beat has sent `entry` for the time `slot`, `lateness` seconds after it. With `takeover`, another had claimed it."""

@@ -8,10 +8,11 @@ from datetime import timezone
 import click
 from celery import Celery
 from dateutil.parser import isoparse
+from kombu.exceptions import OperationalError
 
 from celery_dblock.cli import dblock
 from celery_dblock.cli.output import clock, print_json, print_json_array, print_table, say
-from celery_dblock.control import checks
+from celery_dblock.control import checks, upkeep
 from celery_dblock.control.locks import Locks
 from celery_dblock.control.schedules import Schedules
 from celery_dblock.telemetry.logs import explain
@@ -42,12 +43,13 @@ def _print_locks(app: Celery, prefix: str, as_json: bool) -> None:
         for lock in Locks(app).list(prefix):
             held = [[h.task_id or "-", h.host, str(h.pid), clock(h.since), clock(h.expires)] for h in lock.holders]
             for cells in held or [["-"] * 5]:
-                yield [lock.key, *cells, clock(lock.next_start)]
+                yield [lock.key, *cells, clock(lock.next_start), str(lock.waiting or "-"), clock(lock.oldest_waiting)]
 
     if as_json:
         print_json_array(Locks(app).list(prefix))
     else:
-        print_table(("Key", "Task", "Host", "Pid", "Since", "Lease ends", "Next start"), rows(), "No lock is in force.")
+        headings = ("Key", "Task", "Host", "Pid", "Since", "Lease ends", "Next start", "Waiting", "Oldest waiting")
+        print_table(headings, rows(), "No lock is in force.")
 
 
 @dblock.command()
@@ -56,20 +58,27 @@ def _print_locks(app: Celery, prefix: str, as_json: bool) -> None:
 @click.pass_obj
 def show(app: Celery, key: str, as_json: bool) -> None:
     """Explain whether a call on KEY would be refused now, and until when."""
-    lock = Locks(app).explain(key)
+    lock = upkeep.explain(app, key)
     if as_json:
         refusals = [{"reason": reason, "holder": holder, "until": until} for reason, holder, until in lock.refusals]
         print_json({**vars(lock.status), "refusals": refusals})
         return
-    say(f"{lock.status.key}: a call {'would be refused' if lock.refusals else 'could start'} now.")
+    verdict = "would be refused" if lock.refusals else "would wait its turn" if lock.status.waiting else "could start"
+    say(f"{lock.status.key}: a call {verdict} now.")
     for reason, holder, until in lock.refusals:
         unless = "unless it is renewed, " if reason == "held" else ""
         say(f"  {explain(reason, holder)}, {unless}until {clock(until)}")
     for each in lock.status.holders:
         say(f"  holder: task {each.task_id or '-'} on {each.host}, pid {each.pid}, since {clock(each.since)}")
+    if lock.status.waiting:
+        say(f"  {lock.status.waiting} call(s) are parked, the oldest since {clock(lock.status.oldest_waiting)}")
+    if lock.awaited:
+        say(f"  ordered calls have places but have not been parked, such as {', '.join(lock.awaited)}")
     if lock.last_turn:
         say(f"  deferred calls have turns until {clock(lock.last_turn)}")
-    if not lock.is_on_record:
+    if keys := upkeep.some_keys_of(app, key):
+        say(f"  this name has keys in force, such as {', '.join(keys)}; `dblock list` shows them all")
+    elif not lock.is_on_record:
         say("  nothing is on record for this key; `dblock list` shows how keys are spelled")
 
 
@@ -80,13 +89,13 @@ def show(app: Celery, key: str, as_json: bool) -> None:
 @_json
 @click.pass_obj
 def release(app: Celery, key: str, reset: bool, yes: bool, as_json: bool) -> None:
-    """Free the holders and queued marks of KEY. No task is stopped."""
-    lock = Locks(app).explain(key)
+    """Free the holders and queued marks of KEY. No task is stopped, and no parked call is removed."""
+    lock = upkeep.explain(app, key)
     if lock.is_on_record and not yes:
         for each in lock.status.holders:
             say(f"Task {each.task_id or '-'} on {each.host} will go on running, and may be overlapped.", err=True)
         click.confirm(f"{'Reset' if reset else 'Release'} {printable(lock.status.key)}?", abort=True, err=True)
-    key, released = lock.status.key, lock.is_on_record and Locks(app).release(key, reset)
+    key, released = lock.status.key, lock.is_on_record and upkeep.release(app, key, reset)
     if as_json:
         print_json({"key": key, "released": released})
         return
@@ -95,6 +104,54 @@ def release(app: Celery, key: str, reset: bool, yes: bool, as_json: bool) -> Non
     if lock.status.next_start and not reset:
         limits = " and ".join(reason for reason, *_ in lock.refusals if reason in ("interval", "rate"))
         say(f"Its {limits} still stands until {clock(lock.status.next_start)}; --reset forgets that.")
+
+
+@dblock.command()
+@click.argument("key")
+@click.option("--limit", type=click.IntRange(1), default=100, metavar="N", help="The most calls to list.")
+@_json
+@click.pass_obj
+def waiting(app: Celery, key: str, limit: int, as_json: bool) -> None:
+    """List the calls that are parked for KEY or NAME:*, the oldest first."""
+    calls = Locks(app).waiting(key, limit)
+    if as_json:
+        print_json_array(calls)
+    else:
+        rows = ([call.task_id, call.task, call.queue, clock(call.since)] for call in calls)
+        print_table(("Task id", "Task", "Queue", "Since"), rows, f"No call is parked for {key}.")
+
+
+@dblock.command()
+@click.argument("key")
+@click.option("--yes", is_flag=True, help="Do not ask.")
+@_json
+@click.pass_obj
+def purge(app: Celery, key: str, yes: bool, as_json: bool) -> None:
+    """End the calls that are parked for KEY or NAME:* as REVOKED, with their workflows."""
+    if not yes and (count := upkeep.count_parked(app, key)):
+        click.confirm(f"Revoke the {count} call(s) that are parked for {printable(key)}?", abort=True, err=True)
+    # A call that has only just been parked must not be ended without the question.
+    purged = Locks(app).purge(key) if yes or count else 0
+    if as_json:
+        print_json({"key": key, "purged": purged})
+    else:
+        say(f"Purged {purged} call(s)." if purged else f"No call is parked for {key}.")
+
+
+@dblock.command()
+@click.argument("key", required=False)
+@_json
+@click.pass_obj
+def requeue(app: Celery, key: str | None, as_json: bool) -> None:
+    """Send the calls that are parked for KEY or NAME:*, or all of them, to the broker."""
+    try:
+        requeued = Locks(app).requeue(key)
+    except (OperationalError, OSError) as error:
+        raise click.ClickException(f"The broker is unavailable, so calls stay parked: {error}") from None
+    if as_json:
+        print_json({"key": key, "requeued": requeued})
+    else:
+        say(f"Sent {requeued} call(s) to the broker.")
 
 
 @dblock.command()
@@ -124,7 +181,7 @@ def schedule(app: Celery, after: str | None, count: int, as_json: bool) -> None:
 @click.pass_obj
 def check(app: Celery, as_json: bool) -> None:
     """Try the store, and check the settings, tasks and entries."""
-    store, tasks, problems = checks.check(app)
+    store, tasks, waiting, problems = checks.check(app)
     if as_json:
         print_json({"store": store, "problems": problems})
     elif problems:
@@ -132,6 +189,8 @@ def check(app: Celery, as_json: bool) -> None:
             say(f"Error: {problem}", err=True)
     else:
         say(f"The store {store} works, and the options of {tasks} locked task(s) are valid.")
+        for line in waiting:
+            say(f"{line}.")
     if problems:
         raise click.exceptions.Exit(1)
 
@@ -141,7 +200,7 @@ def check(app: Celery, as_json: bool) -> None:
 @click.pass_obj
 def prune(app: Celery, as_json: bool) -> None:
     """Delete expired records now. Workers and beats also do so by themselves."""
-    deleted = Locks(app).prune()
+    deleted = upkeep.prune(app)
     if as_json:
         print_json({"deleted": deleted or 0})
     else:
@@ -152,4 +211,4 @@ def prune(app: Celery, as_json: bool) -> None:
 @click.pass_obj
 def schema(app: Celery) -> None:
     """Print the table's DDL, for your own migrations."""
-    click.echo(Locks(app).schema())
+    click.echo(upkeep.schema(app))

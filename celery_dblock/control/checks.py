@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from celery import Celery
 
 from celery_dblock.control.schedules import Schedules
-from celery_dblock.errors import ConfigurationError, StoreUnavailable
+from celery_dblock.errors import ConfigurationError, DblockError, StoreUnavailable
 from celery_dblock.locks.acquisition import random_id
 from celery_dblock.stores.connect import store_for
 from celery_dblock.stores.remedies import remedy_for
@@ -15,14 +15,22 @@ from celery_dblock.stores.store import Store
 from celery_dblock.stores.urls import has_password_parameter
 from celery_dblock.tasks.options import options_of
 from celery_dblock.util.units import SECOND
+from celery_dblock.waiting.choice import choose
 from celery_dblock.worker import bootstep
 
 
-def check(app: Celery) -> tuple[str, int, list[str]]:
-    """Return the store's label, the number of locked tasks, and the problems."""
+def check(app: Celery) -> tuple[str, int, list[str], list[str]]:
+    """Return the store's label, the number of locked tasks, what there is to say of waiting, and the problems."""
     entry_problems, store = Schedules(app).problems.values(), store_for(app)
     problems = [*_store_problems(store), *_task_problems(app), *entry_problems]
-    return store.backend.label, len(bootstep.locked_tasks(app)), problems
+    waiting = []
+    try:
+        if not problems:
+            choice = bootstep.checked_choice(app, choose(app))
+            waiting = [str(choice), *([] if choice.is_store else bootstep.warnings_for_the_broker(app))]
+    except DblockError as error:
+        problems.append(str(error))
+    return store.backend.label, len(bootstep.locked_tasks(app)), waiting, problems
 
 
 def _store_problems(store: Store) -> Iterator[str]:

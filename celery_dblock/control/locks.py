@@ -1,58 +1,154 @@
-"""Looks at an app's locks from outside, frees them by hand, and looks after their store."""
+"""Looks at an app's locks and parked calls from outside, and steers them by hand."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from datetime import datetime
+import builtins
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 from celery import Celery
 
-from celery_dblock.locks.records import PREFIX, Snapshot, change_lock, read_lock
+from celery_dblock.errors import ConfigurationError
+from celery_dblock.locks.records import PREFIX, Snapshot, read_lock
 from celery_dblock.locks.status import LockStatus, status_of
 from celery_dblock.policy import inspection
-from celery_dblock.stores import pruning
 from celery_dblock.stores.connect import store_for
+from celery_dblock.tasks import ending
+from celery_dblock.util.broker import confirming_connection
 from celery_dblock.util.text import shorten
-
-
-@dataclass(frozen=True)
-class Explanation:
-    """A lock's status, with what stands in the way of a new call."""
-
-    status: LockStatus
-    refusals: list[tuple[str, str | None, datetime]]
-    """Each has the reason, the task that is in the way, and when the reason ends."""
-    last_turn: datetime | None
-    """When the last of the deferred calls is due back."""
-    is_on_record: bool
+from celery_dblock.util.units import brief
+from celery_dblock.waiting import census
+from celery_dblock.waiting.calls import Calls
+from celery_dblock.waiting.census import Backlog
+from celery_dblock.waiting.model import Call, State
+from celery_dblock.waiting.status import WaitingCall, waiting_call, with_backlogs
 
 
 class Locks:
-    """The locks in one app's store and namespace."""
+    """The locks in an app's store and namespace, and the calls that are parked for them.
+
+    A key is exact. `waiting`, `purge` and `requeue` also take "NAME:*", for a lock's name and all of its keys.
+
+    Args:
+        app: The app whose store to use.
+
+    Example::
+
+        for lock in Locks(app).list():
+            print(lock.key, "has", len(lock.holders), "running and", lock.waiting, "waiting")
+    """
 
     def __init__(self, app: Celery) -> None:
-        self._store = store_for(app)
+        self._app = app
+
+    @property
+    def _calls(self) -> Calls:
+        return Calls(store_for(self._app))
 
     def list(self, prefix: str = "") -> Iterator[LockStatus]:
-        """Yield the locks in force whose keys start with `prefix`, reading a page at a time."""
-        for key, data, clock in self._store.scan(PREFIX + prefix):
+        """Yield the locks in force, reading a page at a time. A key for which calls are parked is in force.
+
+        Args:
+            prefix: Yield only those whose keys start with this.
+
+        Example::
+
+            busy = [lock.key for lock in Locks(app).list("tasks.sync:")]
+        """
+        backlogs = defaultdict(builtins.list)
+        for backlog in census.of_prefix(self._calls, prefix):
+            for key in backlog.first.lane.keys:
+                backlogs[key].append(backlog)
+        for name, data, clock in store_for(self._app).scan(PREFIX + prefix):
             record, now = snapshot = Snapshot.of(data, clock)
-            if record.live_holders(now) or any(inspection.refusals(record, now)):
-                yield status_of(key.removeprefix(PREFIX), snapshot)
+            waiting = backlogs.pop(key := name.removeprefix(PREFIX), ())
+            if waiting or record.live_holders(now) or any(inspection.refusals(record, now)):
+                yield with_backlogs(status_of(key, snapshot), waiting)
+        for key, waiting in backlogs.items():
+            yield with_backlogs(LockStatus(key, [], None), waiting)
 
-    def explain(self, key: str) -> Explanation:
-        record, now = snapshot = read_lock(self._store, key := shorten(key))
-        refusals = [(r.reason, r.holder, snapshot.date(now + r.retry_after)) for r in inspection.refusals(record, now)]
-        last_turn = snapshot.date(record.line.next_turn) if record.line and record.line.next_turn > now else None
-        return Explanation(status_of(key, snapshot), refusals, last_turn, not record.is_empty)
+    def status(self, key: str) -> LockStatus:
+        """Tell who holds a lock, when the next call may start, and how many are parked.
 
-    def release(self, key: str, reset: bool = False) -> bool:
-        """Free a key's holders and marks, and with `reset` its interval and rate. Returns whether it had any."""
-        return change_lock(self._store, shorten(key), inspection.clear, reset)
+        Args:
+            key: The lock's key, as `list` spells it.
 
-    def prune(self) -> int | None:
-        """Delete expired records and count them. Returns None for a store that expires its own."""
-        return pruning.prune(self._store) if self._store.backend.needs_pruning else None
+        Example::
 
-    def schema(self) -> str:
-        """Return the DDL of the store's table."""
-        return self._store.backend.schema()
+            print(Locks(app).status("tasks.sync:acme").waiting, "calls are parked")
+        """
+        snapshot = read_lock(store_for(self._app), key := shorten(_checked(key)))
+        return with_backlogs(status_of(key, snapshot), census.of_key(self._calls, key))
+
+    def waiting(self, key: str, limit: int = 100) -> builtins.list[WaitingCall]:
+        """Return the calls that are parked for a key, the oldest first.
+
+        Args:
+            key: The lock's key, or "NAME:*".
+            limit: The most calls to return.
+
+        Example::
+
+            ids = [call.task_id for call in Locks(app).waiting("tasks.sync:acme", limit=10)]
+        """
+        if type(limit) is not int or limit < 1:
+            raise ConfigurationError(f"limit={brief(limit)} is not valid: give a whole number from 1")
+        calls, backlogs = self._calls, census.of_pattern(self._calls, _checked(key))
+        # The oldest calls can only be in the lanes whose first calls are the oldest.
+        lanes = (
+            calls.each(calls.in_lane(State.WAITING, first.lane, min(limit, 200))) if count > 1 else [first]
+            for first, count in heapq.nsmallest(limit, backlogs, key=lambda backlog: backlog.first.place)
+        )
+        return [*map(waiting_call, itertools.islice(heapq.merge(*lanes, key=lambda call: call.place), limit))]
+
+    def purge(self, key: str) -> int:
+        """End the calls that are parked for a key as REVOKED, with their workflows and marks. Returns their number.
+
+        Args:
+            key: The lock's key, or "NAME:*".
+
+        Example::
+
+            print(Locks(app).purge("tasks.sync:acme"), "calls will not run")
+        """
+        backlogs = census.of_pattern(self._calls, _checked(key))
+        return self._take_out(backlogs, "purged", partial(ending.end, self._app, self._calls))
+
+    def requeue(self, key: str | None = None) -> int:
+        """Send parked calls to the app's broker, each to its own queue, and return their number.
+
+        Use it before a change of broker or store, or a downgrade. Workers that still park calls will park them again.
+
+        Args:
+            key: The lock's key, or "NAME:*". The default is every key.
+
+        Example::
+
+            print(Locks(app).requeue(), "calls are back in the broker")
+        """
+        calls = self._calls
+        backlogs = census.of_prefix(calls, "") if key is None else census.of_pattern(calls, _checked(key))
+        with confirming_connection(self._app) as connection:
+            return self._take_out(backlogs, None, lambda call: ending.requeue(self._app, calls, call, connection))
+
+    def _take_out(self, backlogs: Iterable[Backlog], reason: str | None, act: Callable[[Call], None]) -> int:
+        """No more are taken from a lane than it had at first, so this ends although workers go on parking."""
+        calls, done = self._calls, 0
+        for first, count in backlogs:
+            for call in itertools.islice(calls.each(calls.in_lane(State.WAITING, first.lane)), count):
+                if claimed := ending.claim(calls, call, reason):
+                    try:
+                        act(claimed)
+                    except Exception:
+                        calls.hand_back(claimed, str(claimed.owner))
+                        raise
+                    done += 1
+            ending.look_again(calls, first)
+        return done
+
+
+def _checked(key: object) -> str:
+    if not isinstance(key, str) or not key:
+        raise ConfigurationError(f"The key {brief(key)} is not valid: give it as text, as `dblock list` spells it")
+    return key

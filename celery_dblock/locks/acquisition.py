@@ -1,4 +1,4 @@
-"""Asks the store for a lock: once, for a quarter of a second, or for as long as the caller will wait."""
+"""Asks the store for a lock: once, or for as long as the caller will wait."""
 
 import os
 import socket
@@ -11,19 +11,15 @@ from celery_dblock.errors import DblockError, LockBusy, StoreUnavailable
 from celery_dblock.locks.records import change_later, change_lock, update_lock
 from celery_dblock.locks.renewal import LeaseKeeper
 from celery_dblock.policy import admit, concurrency, marks
-from celery_dblock.policy.model import Attempt, Decision, Outcome, Owner, Refusal, Run, Wait
+from celery_dblock.policy.model import WAKES_LANES, Attempt, Decision, Owner, Refusal, Run, Wait
 from celery_dblock.policy.record import LockRecord
-from celery_dblock.policy.turns import SHORT_WAIT
-from celery_dblock.stores.retrying import time_allowed
 from celery_dblock.stores.rules import as_rule
 from celery_dblock.stores.store import Store
 from celery_dblock.telemetry.logs import explain
 from celery_dblock.util import jitter
-from celery_dblock.util.units import MILLISECOND, SECOND
+from celery_dblock.util.units import SECOND
 
 HOST = socket.gethostname()
-
-_SHORTEST_POLL = 25 * MILLISECOND
 
 Answer = LeaseKeeper | Refusal | StoreUnavailable
 """The lock, or why it was refused, or the error of a store that did not answer. That is returned, and not raised."""
@@ -46,7 +42,8 @@ def acquire(store: Store, key: str, attempt: Attempt, sender: object) -> Answer:
         return admit.decide(record, now, attempt, owner)
 
     while True:
-        owner, asked, may_be_written = Owner(random_id(), HOST, os.getpid()), time.monotonic(), False
+        owner = Owner(os.urandom(6).hex() + WAKES_LANES, HOST, os.getpid())
+        asked, may_be_written = time.monotonic(), False
         try:
             decision, stored = update_lock(store, key, as_rule(LockRecord, decide))
         except BaseException as error:
@@ -62,27 +59,7 @@ def acquire(store: Store, key: str, attempt: Attempt, sender: object) -> Answer:
         # If this process was paused for longer than the lease, the lock may already be someone else's.
         if keeper.is_held():
             return keeper
-        change_later(store, key, concurrency.release, owner.id, Outcome.UNFINISHED)
-
-
-def acquire_for_message(store: Store, key: str, attempt: Attempt, sender: object) -> tuple[Attempt, Answer]:
-    """Acquire for a message, and wait here only if the lock is moments away. Also returns its next attempt.
-
-    The attempt's `patience` tells the policy how much of that short wait is left.
-    """
-    patience = min(SHORT_WAIT, round(time_allowed(1) * SECOND / 2))
-    answer = acquire(store, key, attempt := attempt._replace(patience=patience), sender)
-    give_up = time.monotonic_ns() // 1000 + patience
-    while isinstance(answer, Refusal):
-        attempt = attempt.after(answer)
-        if not (isinstance(answer, Wait) and 0 < attempt.patience >= answer.delay):
-            break
-        # When a holder will release is only a guess, so look again halfway.
-        is_a_guess = answer.reason == "held" and answer.delay > _SHORTEST_POLL
-        store.backend.sleep((answer.delay // 2 if is_a_guess else answer.delay) / SECOND)
-        attempt = attempt._replace(patience=max(give_up - time.monotonic_ns() // 1000, 0))
-        answer = acquire(store, key, attempt, sender)
-    return attempt, answer
+        keeper.abandon()
 
 
 def acquire_in_place(

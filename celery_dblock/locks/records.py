@@ -10,7 +10,8 @@ from datetime import datetime
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from celery_dblock.errors import StoreUnavailable
-from celery_dblock.policy.record import PARTS, LockRecord
+from celery_dblock.locks import alarms
+from celery_dblock.policy.record import PARTS, LockRecord, Waiter
 from celery_dblock.stores.base import Record
 from celery_dblock.stores.rules import Data, Rule, as_rule
 from celery_dblock.stores.store import CLOCK_STEP, Store
@@ -50,7 +51,12 @@ def read_lock(store: Store, key: str) -> Snapshot:
 def update_lock(
     store: Store, key: str, rule: Rule[T], known: Record | None = None, timeout: float | None = None
 ) -> tuple[T, Record]:
-    """Do as `Store.update` does, with the lock's own time. That time becomes the version of the write."""
+    """Do as `Store.update` does, with the lock's own time. That time becomes the version of the write.
+
+    If the rule has begun the turn of a lane, this wakes the lane.
+    """
+    # These are kept from every run of the rule. If the reply to its write is lost, the next run sees no change.
+    to_wake: set[tuple[str, str]] = set()
 
     def revision(data: Data, stored: Record, clock: int) -> tuple[T, Data | None, int, int]:
         skew = data.pop(_SKEW, 0)
@@ -63,12 +69,22 @@ def update_lock(
         if has_stepped and changed is None and data:
             # Write the skew down even for a refusal, or the lock's time would stand still until the clock caught up.
             changed, expires = data, stored.expires
+        if changed and "lanes" in changed:
+            to_wake.update(_with_turns(changed) - _with_turns(data))
         if changed and not PARTS.issuperset(changed):
             # Only the later release that wrote the unknown part knows how long that must last.
             expires = max(expires, stored.expires)
         return result, {**changed, _SKEW: skew} if changed and skew else changed, expires, now
 
-    return store.revise(PREFIX + key, revision, known, timeout)
+    outcome = store.revise(PREFIX + key, revision, known, timeout)
+    for route, lane in to_wake:
+        alarms.wake(store, route, lane)
+    return outcome
+
+
+def _with_turns(data: Data) -> set[tuple[str, str]]:
+    waiters = (Waiter(*each) for each in data.get("lanes", ()))
+    return {(waiter.route, waiter.lane) for waiter in waiters if waiter.route and waiter.turn_ends}
 
 
 def change_lock(store: Store, key: str, change: Change[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -85,6 +101,11 @@ def change_soon(store: Store, key: str, change: Change[P, object], *args: P.args
 
 
 def change_later(store: Store, key: str, change: Change[P, object], *args: P.args, **kwargs: P.kwargs) -> NativeEvent:
+    """Change the lock in the background, as `keep_trying` does."""
+    return keep_trying(lambda: change_lock(store, key, change, *args, **kwargs))
+
+
+def keep_trying(clean_up: Callable[[], object]) -> NativeEvent:
     """Clean up in the background, and return an event that is set when that is done.
 
     If the store is down, this keeps trying for five minutes. After that, what was to be removed expires by itself.
@@ -94,7 +115,7 @@ def change_later(store: Store, key: str, change: Change[P, object], *args: P.arg
     def job() -> None:
         try:
             if time.monotonic() <= give_up:
-                change_lock(store, key, change, *args, **kwargs)
+                clean_up()
                 done.set()
         except StoreUnavailable:
             background_jobs.schedule(job, time.monotonic() + jitter.around(0.5))

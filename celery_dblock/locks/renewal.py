@@ -88,6 +88,11 @@ class LeaseKeeper:
                 raise
         self._send(signals.lock_released, held=time.monotonic() - self._began)
 
+    def abandon(self) -> None:
+        """Give the lock back, in the background, for a call that will not run after all."""
+        self.is_released = True
+        change_later(self._store, self.key, concurrency.release, self.holder.owner, Outcome.UNFINISHED)
+
     def _is_inherited(self) -> bool:
         return os.getpid() != self.holder.pid
 

@@ -39,6 +39,8 @@ class LockStatus:
         key: The lock's key, as ``celery dblock show`` takes it.
         holders: The runs that hold it.
         next_start: When the interval and the rate next allow a start, in UTC, or None if they do now.
+        waiting: How many calls are parked for it. Those that wait in the broker are not counted.
+        oldest_waiting: Since when the oldest of them has waited, in UTC, or None.
 
     Example::
 
@@ -49,6 +51,8 @@ class LockStatus:
     key: str
     holders: list[HolderStatus]
     next_start: datetime | None
+    waiting: int = 0
+    oldest_waiting: datetime | None = None
 
 
 def status_of(key: str, snapshot: Snapshot) -> LockStatus:

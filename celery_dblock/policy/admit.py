@@ -1,12 +1,16 @@
 """Decides whether a call runs, is dropped, waits or is discarded.
 
 Besides its holders, a record has *marks*, which name unique, coalesced and debounced calls that have not started yet.
-It also hands out *turns*, which tell deferred calls when to come back.
+It lists the *lanes* of parked calls that wait for the lock, and tells calls that wait in the broker when to come back.
 """
 
-from celery_dblock.policy import concurrency, debounce, duplicates, interval, marks, rate, redelivery, turns
+from celery_dblock.policy import concurrency, debounce, duplicates, interval, lanes, marks, rate, redelivery, turns
 from celery_dblock.policy.model import Arrival, Attempt, Decision, Drop, Owner, Run, Wait
 from celery_dblock.policy.record import USUAL_ORIGIN, LockRecord
+from celery_dblock.util.units import MILLISECOND
+
+_LEAST_TIME_IN_BROKER = 250 * MILLISECOND
+"""For a call that takes turns with lanes from there. It comes back again and again, and its message may be large."""
 
 
 def decide(record: LockRecord, now: int, attempt: Attempt, owner: Owner) -> Decision:
@@ -26,14 +30,25 @@ def decide(record: LockRecord, now: int, attempt: Attempt, owner: Owner) -> Deci
         return refusal
     if attempt.arrival is Arrival.REDELIVERED and redelivery.never_started(record, attempt):
         attempt = attempt._replace(arrival=Arrival.FIRST)
-    if waits := [wait for limit in (concurrency, interval, rate) if (wait := limit.check(record, now, attempt))]:
-        return _drop_or_wait(record, now, attempt, max(waits, key=lambda wait: wait.delay))
+    wait = check_limits(record, now, attempt)
+    # A call that would be dropped is judged by the limits alone, or any backlog would drop it.
+    if wait is None and record.lanes and _on_conflict(record, attempt) != "drop":
+        wait = lanes.check(record, now, attempt)
+    if wait:
+        return _drop_or_wait(record, now, attempt, wait)
+    lanes.note_start(record, now, attempt)
     debounce.note_start(record, attempt)
     marks.remove(record, now, attempt.call_id)
     turns.note_start(record, now, attempt)
     duplicates.note_start(record, attempt)
     concurrency.make_room(record, now, attempt)
     return _admit(record, now, attempt, owner)
+
+
+def check_limits(record: LockRecord, now: int, attempt: Attempt) -> Wait | None:
+    """Return the refusal of the limit that lasts longest."""
+    waits = [wait for limit in (concurrency, interval, rate) if (wait := limit.check(record, now, attempt))]
+    return max(waits, key=lambda wait: wait.delay, default=None)
 
 
 def _admit(record: LockRecord, now: int, attempt: Attempt, owner: Owner) -> Run:
@@ -49,19 +64,25 @@ def _admit(record: LockRecord, now: int, attempt: Attempt, owner: Owner) -> Run:
     return run
 
 
+def _on_conflict(record: LockRecord, attempt: Attempt) -> str:
+    """Work that may have started is never dropped, and neither is the last call of a debounced burst."""
+    must_wait = attempt.is_repeat or attempt.limits.debounce or interval.was_started_by(record, attempt)
+    return "defer" if must_wait else attempt.on_conflict
+
+
 def _drop_or_wait(record: LockRecord, now: int, attempt: Attempt, wait: Wait) -> Drop | Wait:
-    """Apply ``lock_on_conflict`` to a call that a limit refuses. `wait` is from the limit that lasts longest."""
-    on_conflict, reason, holder = attempt.on_conflict, wait.reason, wait.holder
-    # Work that may have started is never dropped, and neither is the last call of a debounced burst.
-    if attempt.is_repeat or attempt.limits.debounce or interval.was_started_by(record, attempt):
-        on_conflict = "defer"
-    elif on_conflict == "coalesce" and record.pending and record.pending.task_id != attempt.call_id:
+    """Apply ``lock_on_conflict`` to a call that cannot start."""
+    on_conflict, reason, holder = _on_conflict(record, attempt), wait.reason, wait.holder
+    if on_conflict == "coalesce" and record.pending and record.pending.task_id != attempt.call_id:
         on_conflict, reason, holder = "drop", "coalesced", record.pending.task_id
     if on_conflict == "drop":
         marks.remove(record, now, attempt.call_id)
         return Drop(reason, holder, wait.retry_after)
     delay, turn = wait.delay, None
-    if attempt.waits_in_broker and on_conflict == "defer" and not attempt.limits.debounce:
+    if lanes.join(record, now, attempt, wait):
+        delay = max(delay, _LEAST_TIME_IN_BROKER) if attempt.waits_in_broker else delay
+    elif attempt.waits_in_broker and on_conflict == "defer" and not attempt.limits.debounce:
         delay, turn = turns.assign(record, now, attempt, now + wait.delay)
-    marks.extend(record, now, attempt, delay)
+    if not (attempt.parking and attempt.parking.is_parked):
+        marks.extend(record, now, attempt, delay)
     return Wait(reason, holder, wait.retry_after, delay, turn)

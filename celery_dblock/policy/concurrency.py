@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from celery_dblock.policy import duplicates, redelivery, turns
+from celery_dblock.policy import duplicates, lanes, redelivery, turns
 from celery_dblock.policy.model import Attempt, Outcome, Owner, Run, Wait
 from celery_dblock.policy.record import KEEP_EXPIRED_LEASE, Eviction, Holder, LockRecord
 
@@ -54,6 +54,8 @@ def release(record: LockRecord, now: int, owner_id: str, outcome: Outcome) -> bo
     record.holders = [holder for holder in record.holders if holder is not stored]
     turns.note_run_time(record, now - stored.token)
     duplicates.note_finish(record, now, stored, outcome)
+    if record.lanes:
+        lanes.begin_turns(record, now, lambda waiter: waiter.reason == "held")
     if outcome is not Outcome.UNFINISHED:
         redelivery.note_finish(record, stored.task_id)
     return True

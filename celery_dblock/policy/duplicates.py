@@ -9,7 +9,7 @@ from celery_dblock.policy.record import Finished, Holder, LockRecord, Mark
 from celery_dblock.util.units import DAY, HOUR, MILLISECOND, SECOND
 
 _RETRY_OVERLAP = 20 * MILLISECOND
-"""A retry is published just before the attempt that made it releases the lock, so it need only wait this long."""
+"""A retry is published just before the attempt that made it releases the lock, so at first it waits only this long."""
 
 _RESULT_LAG = 5 * SECOND
 """How long after its release an attempt may take to store its result."""
@@ -23,12 +23,14 @@ _MOST_FINISHED = 100
 
 
 def check(record: LockRecord, now: int, attempt: Attempt) -> Wait | Discard | None:
+    if attempt.is_broadcast:
+        return None
     for holder in record.live_holders(now):
         if holder.task_id == attempt.call_id:
             delay = turns.likely_end(holder, None, now) - now
             if holder.attempt == attempt.number:
                 record.replace_holder(holder, holder._replace(has_duplicate=True))
-            elif attempt.patience > _RETRY_OVERLAP:
+            elif not attempt.joined_burst:
                 delay = _RETRY_OVERLAP
             return Wait("copy", holder.task_id, holder.expires - now, delay, attempt.turn)
     # Users may give one id to call after call. Such a call is no duplicate, unless it is within its own interval.

@@ -5,7 +5,7 @@ No call is at hand here, so a lock is judged by the limits of the calls that wro
 
 from collections.abc import Iterator
 
-from celery_dblock.policy import concurrency, rate
+from celery_dblock.policy import concurrency, lanes, rate
 from celery_dblock.policy.model import Refusal
 from celery_dblock.policy.record import LockRecord
 from celery_dblock.util.units import Rate
@@ -41,4 +41,5 @@ def clear(record: LockRecord, now: int, reset: bool) -> bool:
     concurrency.evict(record, now, lambda holder: True)
     for part in present:
         delattr(record, part)
+    lanes.begin_turns(record, now, lambda waiter: True)
     return found

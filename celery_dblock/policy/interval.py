@@ -27,7 +27,7 @@ def count_start(record: LockRecord, now: int, attempt: Attempt) -> None:
 
 def was_started_by(record: LockRecord, attempt: Attempt) -> bool:
     """Whether this call began the current interval. The slot counts too, as an entry may give all its slots one id."""
-    start = record.start
+    start = None if attempt.is_broadcast else record.start
     return start is not None and start.task_id == attempt.call_id and start.at >= (_slot(record, attempt) or 0)
 
 

@@ -3,12 +3,18 @@
 Each mark expires, so that a message that is lost cannot block its key for good.
 """
 
+from collections.abc import Callable
+
+from celery_dblock.policy import lanes
 from celery_dblock.policy.model import Attempt
 from celery_dblock.policy.record import LockRecord, Mark
-from celery_dblock.util.units import MINUTE
+from celery_dblock.util.units import DAY, MINUTE
 
 ALLOWED_LATENESS = MINUTE
 """A coalesced or overdue call that is this late is taken to be lost."""
+
+_WHILE_PARKED = 3650 * DAY
+"""The life of a parked call's marks. Its message cannot get lost, and whatever ends the call ends them."""
 
 
 def extend(record: LockRecord, now: int, attempt: Attempt, delay: int) -> None:
@@ -24,8 +30,19 @@ def extend(record: LockRecord, now: int, attempt: Attempt, delay: int) -> None:
         record.burst = record.burst._replace(expires=back + attempt.limits.unique_ttl)
 
 
+def pin(record: LockRecord, now: int, call_id: str) -> None:
+    """Make whatever marks a call has last for as long as it is parked."""
+    _set_expiry(record, call_id, lambda expires: now + _WHILE_PARKED)
+
+
+def unpin(record: LockRecord, now: int, call_id: str, length: int) -> None:
+    """Undo `pin`, and leave the marks `length` to live. Any that the call has been given since stay as they are."""
+    _set_expiry(record, call_id, lambda expires: now + length if expires > now + _WHILE_PARKED // 2 else expires)
+
+
 def remove(record: LockRecord, now: int, call_id: str) -> None:
-    """Remove the marks of a call that no longer waits."""
+    """Remove the marks of a call that no longer waits, and the lane that it was if it had one to itself."""
+    lanes.leave(record, now, call_id)
     record.set_queued_marks([mark for mark in record.queued_marks if mark.task_id != call_id])
     for name in ("pending", "overdue"):
         if (mark := getattr(record, name)) and mark.task_id == call_id:
@@ -33,3 +50,11 @@ def remove(record: LockRecord, now: int, call_id: str) -> None:
     if record.burst and record.burst.task_id == call_id:
         # The burst stays on record, so that its earlier calls are dropped however late they arrive.
         record.burst = record.burst._replace(began=0)
+
+
+def _set_expiry(record: LockRecord, call_id: str, new: Callable[[int], int]) -> None:
+    marks = record.queued_marks
+    record.set_queued_marks([Mark(new(mark.expires), call_id) if mark.task_id == call_id else mark for mark in marks])
+    for name in ("pending", "overdue", "burst"):
+        if (mark := getattr(record, name)) and mark.task_id == call_id:
+            setattr(record, name, mark._replace(expires=new(mark.expires)))

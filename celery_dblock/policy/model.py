@@ -57,6 +57,21 @@ class Turn(NamedTuple):
     """Zero, unless the call is to come back early and check that the calls ahead of it still exist."""
 
 
+class Parking(NamedTuple):
+    """Where a call waits in the store, or will if it is refused."""
+
+    lane: str
+    route: str
+    is_parked: bool = False
+    """It has come from that lane, and so is no newcomer."""
+    lateness: int = 0
+    """How long it then had to wait for room in its worker."""
+
+
+WAKES_LANES = "a1a2"
+"""An owner's id ends in this, to tell it from one of an earlier release, which wakes no lane when it releases."""
+
+
 class Owner(NamedTuple):
     """Who will hold the lock if a call is admitted."""
 
@@ -99,6 +114,11 @@ class Wait(Refusal):
     delay: int = 0
     turn: Turn | None = None
 
+    @property
+    def is_for_a_limit(self) -> bool:
+        """Otherwise it concerns this one call, which must not hold up a lane."""
+        return self.reason in ("held", "interval", "rate", "order")
+
 
 @dataclass(frozen=True, slots=True)
 class Discard(Refusal):
@@ -131,10 +151,11 @@ class Attempt(NamedTuple):
     joined_burst: bool = False
     """Whether debouncing has already counted this call."""
     waits_in_broker: bool = False
-    """If so, it is given a turn when it is deferred. Other calls wait in their own process."""
+    """If so, it is given a turn when it is deferred. Other calls are parked, or wait in their own process."""
     turn: Turn | None = None
-    patience: int = 0
-    """How much longer a message may wait in the worker before it must go back to the broker."""
+    parking: Parking | None = None
+    is_broadcast: bool = False
+    """Each queue gets a message with this task id, and none of them is a duplicate of another."""
     counts_as_start: bool = True
     """False only for the test fixture's ``hold``, which must use up no interval or rate."""
     leaves_trace: bool = False

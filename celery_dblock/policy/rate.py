@@ -25,6 +25,12 @@ def next_start(windows: Sequence[Window], rate: Rate) -> int:
     return 0
 
 
+def starts_left(windows: Sequence[Window], now: int, rate: Rate) -> int:
+    """Return how many starts the rate allows now."""
+    since = now - _window_length(rate.period)
+    return rate.starts - sum(starts for latest, starts in _buckets(windows, rate) if latest > since)
+
+
 def count_start(record: LockRecord, now: int, rate: Rate | None) -> None:
     """Count a start in the windows of all the tasks that share the lock, but extend the life only of its own."""
     windows = record.windows

@@ -64,6 +64,22 @@ class Line(NamedTuple):
     """How long recent runs took."""
 
 
+class Waiter(NamedTuple):
+    """A lane that waits for the lock. See `policy.lanes`."""
+
+    expires: int
+    lane: str
+    """Its name, or the id of a call that waits as a lane of its own."""
+    route: str | None
+    """Names the workers that can serve it. It is None for such a call."""
+    reason: str
+    """Why it was last refused."""
+    turn_ends: int = 0
+    """Zero, unless the lock has come free and the lane has yet to take it."""
+    extra_time: int = 0
+    """How much longer than usual its next turn is."""
+
+
 class Mark(NamedTuple):
     """A call that has not started yet."""
 
@@ -118,7 +134,7 @@ class Origin(NamedTuple):
 USUAL_ORIGIN = Origin()
 
 _LISTS: dict[str, Any] = {"holders": Holder, "endings": Finished, "windows": Window, "unfinished": Unfinished}
-_LISTS |= {"also_queued": Mark, "candidates": Burst, "resent": Mark}
+_LISTS |= {"also_queued": Mark, "candidates": Burst, "resent": Mark, "lanes": Waiter}
 _SINGLES = {"start": Start, "line": Line, "burst": Burst, "ousted": Eviction}
 _SINGLES |= dict.fromkeys(["queued", "pending", "overdue"], Mark)
 PARTS = frozenset({*_LISTS, *_SINGLES, "origins"})
@@ -150,6 +166,7 @@ class LockRecord:
     unfinished: Sequence[Unfinished] = ()
     resent: Sequence[Mark] = ()
     """Calls that may have two messages, because the broker did not confirm one in time."""
+    lanes: Sequence[Waiter] = ()
     _unknown: dict[str, Any] | None = None
 
     # These two are no parts, and `encode` leaves them out.

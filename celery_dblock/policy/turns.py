@@ -1,12 +1,12 @@
-"""Tells deferred calls when to come back, one after another, so that a backlog costs about two deliveries a call."""
+"""Tells calls that wait in the broker when to come back, one after another, so that each is delivered few times."""
 
 from celery_dblock.policy import rate
 from celery_dblock.policy.model import Attempt, Limits, Turn
 from celery_dblock.policy.record import Holder, Line, LockRecord
 from celery_dblock.util.units import MILLISECOND, SECOND
 
-SHORT_WAIT = 250 * MILLISECOND
-"""A call that is this close to its turn waits in the worker, which is cheaper than a trip through the broker."""
+_NEARLY_FREE = 250 * MILLISECOND
+"""A call whose turn has come keeps it, if the lock is expected to be free at most this much later."""
 
 _ASSUMED_RUN_TIME = 100 * MILLISECOND
 """Used until a run has been measured."""
@@ -27,14 +27,14 @@ def likely_end(holder: Holder, line: Line | None, now: int) -> int:
 def assign(record: LockRecord, now: int, attempt: Attempt, free_at: int) -> tuple[int, Turn]:
     """Return how long a refused call should stay away, and its turn. The lock is expected to be free at `free_at`."""
     line, turn = record.line, attempt.turn
-    step = _time_between_turns(attempt.limits, line)
+    step = time_between_turns(attempt.limits, line)
     idle_limit = SECOND + 3 * step
     if line is None or now > line.last_active + idle_limit:
         # Nobody came for the last few turns, so those calls were revoked, expired or purged. Open a new line.
         line = Line(0, now, 0, last_active=0, last_joined=now, probes_left=0, run_time=line.run_time if line else 0)
     if turn and turn.line == line.opened and turn.at > now + _HANDOVER_TIME:
         return _delay(turn, now, idle_limit), turn
-    if turn and free_at - now <= attempt.patience:
+    if turn and free_at <= turn.at + min(step // 2, _NEARLY_FREE):
         return free_at - now, turn
 
     at, is_first = max(line.next_turn, free_at), line.next_turn <= now
@@ -55,7 +55,7 @@ def assign(record: LockRecord, now: int, attempt: Attempt, free_at: int) -> tupl
 def note_start(record: LockRecord, now: int, attempt: Attempt) -> None:
     """A call that starts on its turn shows that the line is still active."""
     line, turn = record.line, attempt.turn
-    if line and turn and turn.line == line.opened and turn.at <= now + SHORT_WAIT:
+    if line and turn and turn.line == line.opened and turn.at <= now + _NEARLY_FREE:
         record.line = line._replace(last_active=max(line.last_active, now))
 
 
@@ -66,7 +66,7 @@ def note_run_time(record: LockRecord, run_time: int) -> None:
         record.line = line._replace(run_time=max(line.run_time + (run_time - line.run_time) // weight, 1))
 
 
-def _time_between_turns(limits: Limits, line: Line | None) -> int:
+def time_between_turns(limits: Limits, line: Line | None) -> int:
     run_time = line.run_time + _HANDOVER_TIME if line and line.run_time else _ASSUMED_RUN_TIME
     return max(
         limits.interval or 0,
@@ -78,5 +78,5 @@ def _time_between_turns(limits: Limits, line: Line | None) -> int:
 def _delay(turn: Turn, now: int, idle_limit: int) -> int:
     """A probing call comes back once an abandoned line would show, and then at doubling intervals."""
     if turn.probing_since:
-        return min(turn.at - now, max(idle_limit + SHORT_WAIT, now - turn.probing_since))
+        return min(turn.at - now, max(idle_limit + _NEARLY_FREE, now - turn.probing_since))
     return turn.at - now

@@ -115,6 +115,10 @@ class Backend(ABC):
         """Let time pass on the store's clock. The test fixture's store moves its clock instead."""
         time.sleep(seconds)
 
+    def may_be_a_cache(self, broker: tuple[str, dict[str, Any]] | None) -> bool:
+        """Whether nothing shows that the store keeps its data. `broker` has the URL and options of a Redis broker."""
+        return False
+
     def schema(self) -> str:
         """Return the DDL of the store's table."""
         raise ConfigurationError(f"The store {self.label} is not a SQL database, and needs no schema")

@@ -53,6 +53,12 @@ def default_store(app: Celery, own_options: Mapping[str, Any]) -> Choice:
     )
 
 
+def broker_as_store(app: Celery) -> tuple[str, dict[str, Any]] | None:
+    """Return the URL and the options of the app's broker, if that is Redis."""
+    broker = _text(app.conf.broker_write_url)
+    return _redis_broker(app.conf, broker, {})[:2] if kind_of(broker) == "redis" else None
+
+
 def _redis_broker(conf: CelerySettings, url: str, own_options: Mapping[str, Any]) -> Choice:
     settings = {"credential_provider": conf.get("broker_credential_provider")}
     if not url.startswith("redis+socket"):

@@ -12,9 +12,8 @@ from kombu import Producer
 
 from celery_dblock.errors import TaskDropped
 from celery_dblock.locks.lease import Lease
-from celery_dblock.locks.records import change_lock, read_lock
+from celery_dblock.locks.records import read_lock
 from celery_dblock.locks.status import LockStatus, status_of
-from celery_dblock.policy.inspection import clear
 from celery_dblock.policy.model import Outcome
 from celery_dblock.stores.connect import store_for
 from celery_dblock.tasks import wrapping
@@ -23,6 +22,9 @@ from celery_dblock.tasks.ignored import warn_of_call_options
 from celery_dblock.tasks.options import options_of
 from celery_dblock.tasks.publish import publish
 from celery_dblock.util.units import Duration
+from celery_dblock.waiting import census, order
+from celery_dblock.waiting.calls import Calls
+from celery_dblock.waiting.status import with_backlogs
 
 
 class LockedTask(Task):  # type: ignore[type-arg]
@@ -40,6 +42,7 @@ class LockedTask(Task):  # type: ignore[type-arg]
     lock_unique_ttl: Duration = 3600
     lock_debounce: Duration | None = None
     lock_debounce_max: Duration | None = None
+    lock_ordered: bool = False
 
     @classmethod
     def bind(cls, app: Celery) -> Celery:
@@ -62,7 +65,7 @@ class LockedTask(Task):  # type: ignore[type-arg]
         return Lease(running_execution(self).keeper)
 
     def lock_status(self, /, *args: Any, **kwargs: Any) -> LockStatus:
-        """Tell who holds a call's lock, and when the next call may start.
+        """Tell who holds a call's lock, when the next call may start, and how many are parked.
 
         Args:
             args, kwargs: The arguments of the call, from which its key is made.
@@ -71,8 +74,8 @@ class LockedTask(Task):  # type: ignore[type-arg]
 
             is_running = bool(sync.lock_status("acme").holders)
         """
-        key = options_of(self).keys(args, kwargs)
-        return status_of(key, read_lock(store_for(self.app), key))
+        key, store = options_of(self).keys(args, kwargs), store_for(self.app)
+        return with_backlogs(status_of(key, read_lock(store, key)), census.of_key(Calls(store), key))
 
     def unlock(self, /, *args: Any, **kwargs: Any) -> bool:
         """Free a call's lock of its holders and queued marks, and return whether it had any. No task is stopped.
@@ -84,7 +87,7 @@ class LockedTask(Task):  # type: ignore[type-arg]
 
             sync.unlock("acme")
         """
-        return change_lock(store_for(self.app), options_of(self).keys(args, kwargs), clear, reset=False)
+        return order.release(Calls(store_for(self.app)), options_of(self).keys(args, kwargs), reset=False)
 
     def reset_lock(self, /, *args: Any, **kwargs: Any) -> bool:
         """Do as `unlock` does, and also forget the lock's interval and rate.
@@ -97,7 +100,7 @@ class LockedTask(Task):  # type: ignore[type-arg]
             sync.reset_lock("acme")
             sync.delay("acme")  # It runs now, however recent the last run was.
         """
-        return change_lock(store_for(self.app), options_of(self).keys(args, kwargs), clear, reset=True)
+        return order.release(Calls(store_for(self.app)), options_of(self).keys(args, kwargs), reset=True)
 
     def apply_async(
         self,
@@ -167,6 +170,7 @@ class SingletonTask(LockedTask):
         lock_unique_ttl: How long a queued call still counts if its message is lost. The default is an hour.
         lock_debounce: Run only the last call, once calls have paused for this long.
         lock_debounce_max: Run anyway this long after the first call of a burst.
+        lock_ordered: Start the calls on a key in the order in which they were sent. Each waits, and none is dropped.
 
     Example::
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from celery import states
 from celery.app.task import Context
-from celery.backends.base import DisabledBackend
+from celery.backends.base import Backend, DisabledBackend
 from celery.exceptions import Ignore
 
 from celery_dblock import signals
@@ -38,15 +38,15 @@ def announce_drop(task: CeleryTask, task_id: str | None, key: str, refusal: Refu
 
 def end_as_revoked(task: CeleryTask, request: Context, error: Exception, expired: bool = False) -> NoReturn:
     """Store REVOKED for the call and all that follows it, and fail any chord that waits for it. No errback runs."""
-    _mark_revoked(task, request, error, store_result=results.stores_errors(task))
-    _end_successors(task, request, error)
+    _mark_revoked(task.backend, request, error, store_result=results.stores_errors(task))
+    _end_successors(task.backend, request, error)
     raise Ignore(Event("task-revoked", {"terminated": False, "signum": None, "expired": expired}))
 
 
-def end_workflow(task: CeleryTask, request: Context, error: Exception) -> None:
+def end_workflow(backend: Backend, request: Context, error: Exception) -> None:
     """End what follows a call that Celery itself has revoked. Celery leaves the rest of its chain pending."""
-    _mark_revoked(task, Context(id=request.id, chain=request.chain), error, store_result=False)
-    _end_successors(task, request, error)
+    _mark_revoked(backend, Context(id=request.id, chain=request.chain), error, store_result=False)
+    _end_successors(backend, request, error)
 
 
 def discard(task: CeleryTask, key: str, decision: Discard) -> NoReturn:
@@ -55,21 +55,21 @@ def discard(task: CeleryTask, key: str, decision: Discard) -> NoReturn:
     raise Ignore
 
 
-def _mark_revoked(task: CeleryTask, request: Context, error: Exception, store_result: bool) -> None:
+def _mark_revoked(backend: Backend, request: Context, error: Exception, store_result: bool) -> None:
     """Unlike ``mark_as_revoked``, this also tells the chords that wait further down the call's chain."""
     task_id = request.get("id")
-    task.backend.mark_as_failure(task_id, error, None, request, store_result, call_errbacks=False, state=states.REVOKED)
+    backend.mark_as_failure(task_id, error, None, request, store_result, call_errbacks=False, state=states.REVOKED)
 
 
-def _end_successors(task: CeleryTask, request: Context, error: Exception) -> None:
+def _end_successors(backend: Backend, request: Context, error: Exception) -> None:
     """Store REVOKED for every task that would have followed, or ``get()`` on one of them would hang."""
-    if isinstance(task.backend, DisabledBackend):
+    if isinstance(backend, DisabledBackend):
         return
     for signature in [*(request.get("chain") or ()), *(request.callbacks or ())]:
         for options in _leaves(signature):
             if (task_id := options.get("task_id")) and task_id != request.id:
                 context = Context(id=task_id, reply_to=options.get("reply_to") or request.reply_to)
-                task.backend.store_result(task_id, error, states.REVOKED, request=context)
+                backend.store_result(task_id, error, states.REVOKED, request=context)
 
 
 def _leaves(signature: SignatureData) -> Iterator[SignatureData]:

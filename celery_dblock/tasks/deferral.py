@@ -1,4 +1,4 @@
-"""Sends a message that cannot run yet back to the broker, with a countdown."""
+"""Lets a message that cannot run yet wait: in the store if it can, and otherwise in the broker, with a countdown."""
 
 import json
 import logging
@@ -14,8 +14,10 @@ from celery_dblock.errors import Contended, StoreUnavailable
 from celery_dblock.locks.records import change_soon
 from celery_dblock.policy import duplicates
 from celery_dblock.policy.model import Wait
+from celery_dblock.settings import longest_countdown
 from celery_dblock.stores.connect import store_for
-from celery_dblock.tasks import CeleryTask, canvas, headers, results
+from celery_dblock.tasks import CeleryTask, canvas, destination, headers, ordering, parking, results
+from celery_dblock.tasks.delivery import Hold, delivery_of, parked_call_of
 from celery_dblock.telemetry import logs
 from celery_dblock.util import jitter
 from celery_dblock.util.broker import Unconfirmed, confirmed
@@ -30,7 +32,7 @@ def outage_choice(error: StoreUnavailable, on_store_error: str) -> str:
 
 
 def defer(task: CeleryTask, key: str, cause: Wait | StoreUnavailable, notes: headers.Notes, is_lock: bool) -> None:
-    """Publish the current call again with the same id, and stop this delivery by raising ``Ignore``.
+    """Have the current call parked, or publish it again with the same id. Stop this delivery by raising ``Ignore``.
 
     `notes` go with it in a header, and this counts the outages in them. If the message can be neither published nor
     handed back, this process has its only copy. Then this pauses and returns, for the caller to try again.
@@ -40,15 +42,20 @@ def defer(task: CeleryTask, key: str, cause: Wait | StoreUnavailable, notes: hea
     notes["outages"] = outages = notes.get("outages", 0) + 1 if isinstance(cause, StoreUnavailable) else 0
     if isinstance(cause, StoreUnavailable):
         cause = Wait("store", delay=round(jitter.around(min(2 ** min(outages - 1, 9), _LONGEST_OUTAGE_DELAY)) * SECOND))
-    delay = min(cause.delay, store_for(task.app).settings.max_delay) / SECOND
-    if request.expires:
+    delay, delivery = capped(task, cause.delay), delivery_of(request)
+    if request.expires and not parked_call_of(request):
         # RabbitMQ would discard an expired message silently, and leave its result pending.
         if (left := seconds_until(request.get("expires"))) <= 0.1:
+            ordering.give_up(task, ordering.place_in(request.headers))
             canvas.end_as_revoked(task, request, TaskRevokedError("expired"), expired=True)
         delay = min(delay, left)
     # Do this before publishing, or it could overwrite the result. A duplicate's state belongs to its original.
     if task.track_started and cause.reason != "copy":
         results.undo_started(task)
+    parking.wait_in_store(task, key if is_lock else None, cause, notes)
+    if delivery and not delivery.can_return:
+        event = announce(task, str(request.id), key, cause, delay)
+        raise Ignore(Hold(delay, {**(request.headers or {}), headers.NOTES: json.dumps(notes)}, event))
     try:
         _publish_again(task, delay, notes, serializer)
     except Exception as error:
@@ -61,10 +68,15 @@ def defer(task: CeleryTask, key: str, cause: Wait | StoreUnavailable, notes: hea
             raise Reject(error, requeue=True) from None
         time.sleep(jitter.around(1))
         return
-    signals.task_deferred.send(task, task_id=request.id, delay=delay, key=key, reason=cause.reason, holder=cause.holder)
-    why = f"Deferred: {logs.explain(cause.reason, cause.holder)}"
     # Raising Retry instead would call on_retry, and overwrite the stored state.
-    raise Ignore(canvas.Event("task-retried", {"exception": why, "traceback": ""}))
+    raise Ignore(announce(task, str(request.id), key, cause, delay))
+
+
+def announce(task: CeleryTask, task_id: str, key: str, cause: Wait, delay: float) -> canvas.Event:
+    """Send the ``task_deferred`` signal, and return the event that is to go with it."""
+    signals.task_deferred.send(task, task_id=task_id, delay=delay, key=key, reason=cause.reason, holder=cause.holder)
+    why = f"Deferred: {logs.explain(cause.reason, cause.holder)}"
+    return canvas.Event("task-retried", {"exception": why, "traceback": ""})
 
 
 def _publish_again(task: CeleryTask, delay: float, notes: headers.Notes, serializer: str | None) -> None:
@@ -72,18 +84,26 @@ def _publish_again(task: CeleryTask, delay: float, notes: headers.Notes, seriali
     # Celery's signature_from_request leaves these out.
     kept = {name: request.get(name) for name in ("argsrepr", "kwargsrepr", "compression")}
     kept |= {"ignore_result": results.is_ignored(task), "serializer": serializer}
+    kept |= {"MessageGroupId": (request.get("properties") or {}).get("MessageGroupId")}
     kept = {name: value for name, value in kept.items() if value is not None}
+    if delivery := delivery_of(request):
+        kept |= destination.options_for(task.app, delivery.queue)
     signature = task.signature_from_request(request, countdown=countdown(task, delay), add_to_parent=False, **kept)
-    signature.options["headers"] = {**(signature.options.get("headers") or {}), headers.NOTES: json.dumps(notes)}
+    # Celery makes the running call the parent of a message that has none, which here would be its own.
+    own = {headers.NOTES: json.dumps(notes), "parent_id": request.parent_id}
+    signature.options["headers"] = {**(signature.options.get("headers") or {}), **own}
     with confirmed(task.app, {}) as options:
         signature.apply_async(**options)
 
 
+def capped(task: CeleryTask, delay: int) -> float:
+    """Return a delay in seconds that a message can spend in the broker, without being delivered twice."""
+    return min(delay, longest_countdown(task.app, store_for(task.app).settings.max_delay)) / SECOND
+
+
 def countdown(task: CeleryTask, seconds: float) -> float:
     """Raise a countdown to 1 s if the app has quorum queues. Celery delays those by whole seconds, and refuses 0."""
-    queues = task.app.amqp.queues.values()
-    has_quorum = any((queue.queue_arguments or {}).get("x-queue-type") == "quorum" for queue in queues)
-    return max(seconds, 1) if has_quorum else seconds
+    return max(seconds, 1) if destination.has_quorum_queues(task.app) else seconds
 
 
 def seconds_until(moment: datetime | str, zone: timezone | None = None) -> float:

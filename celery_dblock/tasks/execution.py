@@ -1,7 +1,7 @@
 """The life of one call to a locked task: it is admitted, it runs, and it releases its lock.
 
-Four more files tell the rest. `policy.admit` decides, and `locks.acquisition` takes that decision to the store.
-`tasks.deferral` sends a call that must wait back to the broker, and `tasks.canvas` ends one that is dropped.
+`policy.admit` decides, and `locks.acquisition` takes that decision to the store. `tasks.deferral` lets a call wait,
+`tasks.parking` admits one that has waited in the store, and `tasks.canvas` ends one that is dropped.
 """
 
 import time
@@ -16,7 +16,6 @@ from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded
 from celery_dblock.errors import Contended, StoreUnavailable
 from celery_dblock.locks.acquisition import (
     Answer,
-    acquire_for_message,
     as_error,
     pauses_to_acquire,
     random_id,
@@ -27,7 +26,20 @@ from celery_dblock.locks.renewal import LeaseKeeper
 from celery_dblock.policy import duplicates, marks
 from celery_dblock.policy.model import Arrival, Attempt, Discard, Drop, Outcome, Refusal, Wait
 from celery_dblock.stores.connect import store_for
-from celery_dblock.tasks import Args, CeleryTask, Kwargs, canvas, deferral, headers, results, slot_check, suspended
+from celery_dblock.tasks import (
+    Args,
+    CeleryTask,
+    Kwargs,
+    canvas,
+    deferral,
+    headers,
+    ordering,
+    parking,
+    results,
+    slot_check,
+    suspended,
+)
+from celery_dblock.tasks.delivery import parked_call_of
 from celery_dblock.tasks.options import options_of
 from celery_dblock.tasks.time_limits import NO_LIMIT, TimeLimit
 from celery_dblock.util.threads import background_jobs
@@ -163,6 +175,8 @@ class Execution:
             self.time_limit = TimeLimit.starting_now(task) if self.is_message else NO_LIMIT
             slot_check.check(task, options.on_store_error, self.time_limit)
             attempt = headers.attempt_of(task, request, options, notes := headers.take_notes(request))
+            if where := parking.parking_of(task, key, notes):
+                attempt = attempt._replace(parking=where, waits_in_broker=False)
             if self.is_message:
                 return self._acquire_or_defer(key, attempt, notes)
         return sleep_through(store_for(task.app), self._pauses_to_acquire(key, attempt))
@@ -179,12 +193,17 @@ class Execution:
     def _acquire_or_defer(self, key: str, attempt: Attempt, notes: headers.Notes) -> Answer:
         """Deferring leaves by raising ``Ignore``. So this only loops if the broker fails, or for a lost result."""
         task, store, on_store_error = self.task, store_for(self.task.app), options_of(self.task).on_store_error
-        if attempt.is_repeat:
+        if parked_call_of(task.request):
+            # It is safe where it is, and could not be taken out of the store in an outage anyway.
+            on_store_error = "defer"
+        if attempt.is_repeat or parked_call_of(task.request):
             self._restore_earlier_result()
         while True:
             answer: Answer | None = Contended("The soft time limit passed before the store had answered")
             with suppress(SoftTimeLimitExceeded), self.time_limit.before_body(notes.get("outages", 0)):
-                attempt, answer = acquire_for_message(store, key, attempt, task)
+                answer = parking.admit(task, key, attempt, notes)
+            if isinstance(answer, Refusal):
+                attempt = attempt.after(answer)
             if isinstance(answer, Discard | Drop):
                 answer = self._mind_earlier_result(key, attempt, answer)
             if answer is None:
@@ -192,10 +211,11 @@ class Execution:
                 continue
             if isinstance(answer, StoreUnavailable) and deferral.outage_choice(answer, on_store_error) != "defer":
                 change_later(store, key, marks.remove, attempt.call_id)
+                ordering.give_up(task, ordering.place_in(task.request.headers))
                 return answer
             if not isinstance(answer, Wait | StoreUnavailable):
                 return answer
-            notes = headers.notes_of(attempt, notes.get("outages", 0))
+            notes.update(headers.notes_of(attempt, notes.get("outages", 0)))
             deferral.defer(task, key, answer, notes, is_lock=True)
 
     def _mind_earlier_result(self, key: str, attempt: Attempt, refusal: Discard | Drop) -> Refusal | None:

@@ -1,6 +1,7 @@
 """What a message tells the rules, and what a deferred call carries with it in its headers."""
 
 import json
+import re
 from collections.abc import Callable
 from datetime import datetime
 from typing import Any, TypedDict, TypeVar
@@ -14,6 +15,7 @@ from celery_dblock.errors import ConfigurationError
 from celery_dblock.policy.model import Arrival, Attempt, Turn
 from celery_dblock.policy.record import USUAL_ORIGIN, Origin
 from celery_dblock.tasks import CeleryTask, results
+from celery_dblock.tasks.delivery import delivery_of
 from celery_dblock.tasks.options import Options
 from celery_dblock.util.units import to_moment
 
@@ -24,6 +26,9 @@ NOTES = "dblock_notes"
 
 SERIALIZER = "dblock_serializer"
 """The serializer that the sender chose for this call. Celery does not tell the task, and a deferral must keep it."""
+
+PLACE = "dblock_place"
+"""The lane and the place of an ordered call."""
 
 
 class Notes(TypedDict, total=False):
@@ -36,6 +41,8 @@ class Notes(TypedDict, total=False):
     turn: Turn | None
     outages: int
     """How many times in a row the call has found the store unavailable."""
+    receipt: str
+    """The fingerprint of an earlier message of this call, which may have been parked."""
 
 
 def attempt_of(task: CeleryTask, request: Context, options: Options, notes: Notes) -> Attempt:
@@ -52,6 +59,7 @@ def attempt_of(task: CeleryTask, request: Context, options: Options, notes: Note
         joined_burst=notes.get("noted", False),
         waits_in_broker=not request.is_eager,
         turn=Turn(*turn) if (turn := notes.get("turn")) else None,
+        is_broadcast=bool((delivery := delivery_of(request)) and delivery.is_broadcast),
         leaves_trace=leaves_trace(task, options) and not request.is_eager,
         may_run_unlocked=options.on_store_error == "run",
         origin=origin_of(task, options, has_result=not (options.unique is True and results.is_not_stored(task))),
@@ -119,8 +127,10 @@ def claim_of(request: Context) -> tuple[str, str]:
 
 
 def serializer_of(request: Context) -> str | None:
-    """Return the serializer that the sender chose for this one call."""
-    return _read(request, SERIALIZER, _parse_serializer, "the name of a serializer that this worker has")
+    """Return the serializer that the sender chose for this one call. Only ``apply_async`` puts it in a header."""
+    named = _read(request, SERIALIZER, _parse_serializer, "the name of a serializer that this worker has")
+    content_type = (delivery := delivery_of(request)) and delivery.content_type
+    return named or serialization.registry.type_to_name.get(content_type)  # type: ignore[attr-defined]
 
 
 def was_deferred(request: Context) -> bool:
@@ -145,6 +155,8 @@ def _parse_notes(text: str) -> Notes:
     notes: Notes = json.loads(text)
     numbers = [notes.get("outages", 0), *Turn(*notes.get("turn") or (0, 0, 0))]
     if not all(type(number) is int and 0 <= number < 2**62 for number in numbers):
+        raise ValueError
+    if not re.fullmatch("[0-9a-f]{32}", notes.get("receipt", "0" * 32)):
         raise ValueError
     return notes
 

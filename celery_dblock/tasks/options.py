@@ -13,6 +13,7 @@ from celery_dblock.tasks import CeleryTask
 from celery_dblock.tasks.arguments import option_of, positional_names
 from celery_dblock.tasks.keys import KeyMaker
 from celery_dblock.util.units import brief, parse_duration, parse_rate
+from celery_dblock.waiting.choice import choose
 
 
 def _parse_name(value: object) -> str:
@@ -34,9 +35,13 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "lock_unique_ttl": parse_duration,
     "lock_debounce": parse_duration,
     "lock_debounce_max": parse_duration,
+    "lock_ordered": one_of(False, True),
 }
 OPTION_NAMES = tuple(_PARSERS)
 _REQUIRED = ("lock_key", "lock_on_conflict", "lock_unique", "lock_unique_ttl")
+
+_TYPOS_IN_METHODS = [name for name in _PARSERS if name != "lock_ordered"]
+"""A function is a typo only of these. One named ``lock_order`` or ``lock_orders`` is far more likely the user's own."""
 
 OPTIONS_OF_OTHER_LIBRARIES = {
     "once": "celery-once: use lock_unique, and lock_key for its keys",
@@ -55,12 +60,18 @@ class Options:
     returns_none: bool
     on_store_error: str
     unique: bool | str
+    is_ordered: bool
 
 
 def options_of(task: CeleryTask) -> Options:
     """Return a task's options, which are read once. If one is wrong, every use of the task raises the error again."""
     options: Options | None = task.__dict__.get("_dblock_options")
     return options or task.__dict__.setdefault("_dblock_options", _read_options(task))
+
+
+def limits_of(task: CeleryTask | None) -> Limits | None:
+    """Return None for a task that takes no lock, or does not exist."""
+    return options_of(task).limits if task and getattr(task, "_dblock_locking_class", None) else None
 
 
 def _reject(task: CeleryTask, problem: str) -> NoReturn:
@@ -71,6 +82,9 @@ def _read_options(task: CeleryTask) -> Options:
     _check_names(task)
     given = {name: _parsed(task, name) for name in _PARSERS}
     settings = read_settings(task.app)
+    if given["lock_ordered"]:
+        _check_ordered(task, given)
+        given["lock_on_conflict"] = "defer"
     options = Options(
         limits=Limits(
             concurrency=given["lock_concurrency"],
@@ -87,6 +101,7 @@ def _read_options(task: CeleryTask) -> Options:
         returns_none=given["lock_on_conflict"] == "return_none",
         on_store_error=given["lock_on_store_error"] or settings.on_store_error,
         unique=given["lock_unique"],
+        is_ordered=bool(given["lock_ordered"]),
     )
     _check_combination(task, options)
     _check_nothing_is_discarded_by_default(task, options, shares_lock=bool(given["lock_name"]))
@@ -95,6 +110,8 @@ def _read_options(task: CeleryTask) -> Options:
 
 def _parsed(task: CeleryTask, name: str) -> Any:
     value = option_of(task, name)
+    if name == "lock_ordered" and inspect.isroutine(value) and is_own_method(task, name):
+        return None
     if value is None and name not in _REQUIRED:
         return None
     return checked(f"Task {task.name}: {name}={brief(value)}", value, _PARSERS[name])
@@ -108,7 +125,7 @@ def _check_names(task: CeleryTask) -> None:
         is_function = inspect.isroutine(inspect.getattr_static(task, name))
         # A class may have its own methods, such as lock_table. So a method must be very like an option to be a typo.
         likeness = 0.87 if is_function and is_own_method(task, name) else 0.75
-        if not is_function or difflib.get_close_matches(name, _PARSERS, cutoff=likeness):
+        if not is_function or difflib.get_close_matches(name, _TYPOS_IN_METHODS, cutoff=likeness):
             _reject(task, f"there is no option {name}: {suggestion(name, _PARSERS)}")
 
 
@@ -148,11 +165,31 @@ def _check_combination(task: CeleryTask, options: Options) -> None:
         _reject(task, f"lock_unique=True shares a result, which the rpc:// backend cannot: {remedy}")
 
 
+def _check_ordered(task: CeleryTask, given: dict[str, Any]) -> None:
+    chosen = _chosen_names(task)
+    if "lock_key" not in chosen:
+        _reject(task, "lock_ordered must be told which calls keep one order: set lock_key to some arguments, or to []")
+    if "lock_on_conflict" in chosen and given["lock_on_conflict"] != "defer":
+        _reject(task, 'lock_ordered makes every call wait for its turn: remove lock_on_conflict, or set it to "defer"')
+    if given["lock_debounce"]:
+        _reject(task, "lock_debounce drops calls and lock_ordered runs them all: remove one of them")
+    if not (choice := choose(task.app)).is_store:
+        _reject(task, f"lock_ordered needs calls to wait in the store. {choice}")
+
+
+def _class_with_defaults(task: CeleryTask) -> type:
+    return next(kind for kind in type(task).__mro__ if "_gives_defaults" in vars(kind))
+
+
+def _chosen_names(task: CeleryTask) -> set[str]:
+    """Return the attributes that the user has set, and not just inherited from our classes."""
+    above = (task, *type(task).__mro__[: type(task).__mro__.index(_class_with_defaults(task))])
+    return {name for place in above for name in vars(place)}
+
+
 def _check_nothing_is_discarded_by_default(task: CeleryTask, options: Options, shares_lock: bool) -> None:
     """Where distinct calls could be dropped or merged, the user must have chosen that, and not just inherited it."""
-    defaults = next(kind for kind in type(task).__mro__ if "_gives_defaults" in vars(kind))
-    above = (task, *type(task).__mro__[: type(task).__mro__.index(defaults)])
-    chosen = {name for place in above for name in vars(place)}
+    defaults, chosen = _class_with_defaults(task), _chosen_names(task)
     if "lock_key" not in chosen:
         remedy = 'set lock_key to "*" for equal arguments, to some of their names, or to [] for any call'
         if options.limits.debounce:

@@ -1,9 +1,13 @@
-"""The sender's half of ``lock_unique`` and ``lock_debounce``. If the store is down, the call is simply sent."""
+"""The sender's half of ``lock_unique``, ``lock_debounce`` and ``lock_ordered``.
+
+If the store is down, a call is simply sent, unless it is ordered.
+"""
 
 import contextlib
 import json
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from celery import uuid
@@ -16,7 +20,7 @@ from celery_dblock.policy import debounce, duplicates, marks, unique
 from celery_dblock.policy.model import Drop, Submission
 from celery_dblock.policy.record import LockRecord
 from celery_dblock.stores.connect import store_for
-from celery_dblock.tasks import Args, CeleryTask, Kwargs, deferral, headers, results
+from celery_dblock.tasks import Args, CeleryTask, Kwargs, deferral, headers, ordering, results
 from celery_dblock.tasks.execution import running, running_execution, time_limit_of_caller
 from celery_dblock.tasks.options import options_of
 from celery_dblock.telemetry import logs
@@ -65,6 +69,9 @@ def _mark_and_send(task: CeleryTask, send: Send, args: Args, kwargs: Kwargs, giv
     options, given_headers = options_of(task), given.get("headers") or {}
     if given.get("serializer"):
         given["headers"] = {**given_headers, headers.SERIALIZER: given["serializer"]}
+    # A deferred call has its place already, and an eager one needs none.
+    if options.is_ordered and headers.NOTES not in given_headers and not task.app.conf.task_always_eager:
+        send = partial(_send_in_order, task, options.keys(args, kwargs), send)
     needs_mark = options.unique or (options.limits.debounce and not given.get("retries"))
     # A deferred call has its mark already. A slot gets none, since only a worker can tell which of its messages counts.
     if not needs_mark or headers.NOTES in given_headers or SLOT in given_headers:
@@ -78,7 +85,7 @@ def _mark_and_send(task: CeleryTask, send: Send, args: Args, kwargs: Kwargs, giv
             wait, supersedes = change_lock(store, key, debounce.join_burst, call)
             given["headers"] = {**(given.get("headers") or {}), headers.NOTES: json.dumps(headers.Notes(noted=True))}
             if wait > call.countdown:
-                given.update(eta=None, countdown=deferral.countdown(task, min(wait, call.limits.max_delay) / SECOND))
+                given.update(eta=None, countdown=deferral.countdown(task, deferral.capped(task, wait)))
         elif earlier := _enqueue(task, key, call):
             if call.raises:
                 raise as_error(key, earlier)
@@ -94,6 +101,18 @@ def _mark_and_send(task: CeleryTask, send: Send, args: Args, kwargs: Kwargs, giv
         with time_limit_of_caller():
             change_soon(store, key, debounce.note_sent, call.task_id)
     return result
+
+
+def _send_in_order(task: CeleryTask, key: str, send: Send, /, **given: Any) -> object:
+    given["task_id"] = task_id = given["task_id"] or uuid()
+    patience = _countdown(task, given) + options_of(task).limits.unique_ttl
+    if expires := given.get("expires") or task.expires:
+        # RabbitMQ discards an expired message without telling anybody.
+        left = expires if isinstance(expires, int | float) else deferral.seconds_until(expires, task.app.timezone)
+        patience = min(patience, round(left * SECOND))
+    requests = (each.task.request for each in running.get() if each.is_message)
+    sender = next((request for request in requests if request.id == task_id), None)
+    return ordering.send_in_order(task, key, send, given, patience, sender)
 
 
 def _submission(task: CeleryTask, key: str, given: SendOptions) -> Submission:

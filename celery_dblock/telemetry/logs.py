@@ -19,6 +19,7 @@ _REASONS = {
     "held": "the lock is held",
     "interval": "the interval has not passed",
     "rate": "the rate is used up",
+    "order": "an earlier call comes first",
     "queued": "a call is already queued",
     "coalesced": "another call is waiting to run",
     "debounce": "calls have not paused yet",

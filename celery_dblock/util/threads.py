@@ -163,3 +163,6 @@ probes = Timer(most_runners=2)
 
 watchdog = Timer(most_runners=1)
 """Cuts connections that have gone silent. It is a timer of its own, because it rescues the other timers' jobs."""
+
+dispatching = Timer(most_runners=1)
+"""Parks calls and dispatches them. It has one thread, so that a dispatcher's state needs no locks."""

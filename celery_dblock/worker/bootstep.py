@@ -1,5 +1,6 @@
 """The checks that a worker makes as it starts."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Iterator
@@ -7,14 +8,23 @@ from collections.abc import Iterator
 from celery import Celery, bootsteps
 from celery.worker import WorkController
 
+from celery_dblock.errors import ConfigurationError, StoreUnavailable
 from celery_dblock.stores.connect import log_store, store_for
+from celery_dblock.stores.memory import MemoryBackend
+from celery_dblock.stores.retrying import within
 from celery_dblock.tasks import CeleryTask
 from celery_dblock.tasks.base import LockedTask, SingletonTask
+from celery_dblock.tasks.destination import has_quorum_queues
 from celery_dblock.tasks.ignored import ignored_call_options, ignored_functions, unlockable_body
 from celery_dblock.tasks.options import options_of
 from celery_dblock.tasks.wrapping import locking_class
 from celery_dblock.telemetry import logs
+from celery_dblock.waiting import census
+from celery_dblock.waiting.calls import Calls
+from celery_dblock.waiting.choice import Choice, choose, with_rights
 from celery_dblock.worker.leftovers import leftover_settings
+
+_FIRST_CONTACT = 3.0
 
 
 class Checks(bootsteps.Step):
@@ -29,6 +39,44 @@ class Checks(bootsteps.Step):
         if _needs_store(app):
             log_store(store_for(app))
             logs.listen()
+
+
+def place_to_wait(app: Celery, has_children: bool) -> bool:
+    """Return whether this worker's deferred calls wait in the store, and log that."""
+    if not _needs_store(app):
+        return False
+    store, choice = store_for(app), choose(app)
+    if choice.is_store and has_children and isinstance(store.backend, MemoryBackend):
+        choice = Choice(False, "since a pool's processes do not share a memory store: use another store or pool")
+    # If the store is down now, the dispatcher finds out about the rights later.
+    with contextlib.suppress(StoreUnavailable), within(_FIRST_CONTACT):
+        choice = checked_choice(app, choice)
+    logs.log(logging.INFO, "wait_chosen", str(choice), wait_in="store" if choice.is_store else "broker")
+    with within(_FIRST_CONTACT):
+        for warning in () if choice.is_store else warnings_for_the_broker(app):
+            logs.log(logging.WARNING, "wait_unsafe", warning)
+    store.pool.close_idle()
+    return choice.is_store
+
+
+def checked_choice(app: Celery, choice: Choice) -> Choice:
+    """Try the rights that a choice needs, and raise if the tasks cannot do with the outcome."""
+    choice = with_rights(app, choice)
+    for task in () if choice.is_store else locked_tasks(app):
+        if options_of(task).is_ordered:
+            raise ConfigurationError(f"Task {task.name}: lock_ordered needs calls to wait in the store. {choice}")
+    return choice
+
+
+def warnings_for_the_broker(app: Celery) -> Iterator[str]:
+    """Yield what an app whose calls wait in the broker must know."""
+    causes = {"quorum queues": has_quorum_queues(app), "worker_eta_task_limit": app.conf.get("worker_eta_task_limit")}
+    for cause in (cause for cause, applies in causes.items() if applies and locked_tasks(app)):
+        problem = "calls that wait in the broker can use up a worker's prefetch, and hold up all other tasks"
+        yield f'With {cause}, {problem}: set dblock_wait_in = "store"'
+    with contextlib.suppress(StoreUnavailable):
+        if any(census.of_prefix(Calls(store_for(app)), "")):
+            yield "Calls are parked in the store, where these workers do not look: run `celery dblock requeue`"
 
 
 def uses_dblock(app: Celery) -> bool:
@@ -65,4 +113,5 @@ def _options_without_base(app: Celery) -> Iterator[str]:
 
 
 def _needs_store(app: Celery) -> bool:
-    return bool(locked_tasks(app) or app.conf.get("dblock_backend") or "dblock" in str(app.conf.beat_scheduler))
+    has_setting = app.conf.get("dblock_backend") or app.conf.get("dblock_wait_in")
+    return bool(locked_tasks(app) or has_setting or "dblock" in str(app.conf.beat_scheduler))

@@ -6,7 +6,7 @@ so it imports the rest only when there is work to do. tests/unit/test_celery_int
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from celery import Celery, Task, signals
 from celery.app import app_or_default
@@ -74,6 +74,7 @@ def _on_worker_init(sender: WorkController, **_: object) -> None:
         time_limits.worker_limits = (sender.time_limit, sender.soft_time_limit)  # type: ignore[attr-defined]
         _extend_requests(app, concurrency.get_implementation(sender.pool_cls))  # type: ignore[attr-defined]
         _check_slots_of_plain_tasks(app)
+        _add_intake(app)
     else:
         signals.task_received.connect(_patch_for_a_slot)
 
@@ -99,12 +100,39 @@ def _extend_requests(app: Celery, pool: type) -> None:
     signals.task_revoked.connect(on_revoked)
 
 
+def _add_intake(app: Celery) -> None:
+    """Patch: the remote control commands that revoke. Celery has no signal for revoking a call that no worker has.
+
+    The bootstep patches two things of its own consumer, and gives the reasons there.
+    """
+    from celery.worker.control import Panel
+
+    from celery_dblock.worker import intake
+
+    app.steps["consumer"].add(intake.Intake)
+
+    def patch(name: str) -> None:
+        inner = Panel.data[name]
+
+        def command(state: Any, *args: Any, **arguments: Any) -> object:
+            intake.note_revoke(state.consumer, arguments.get("task_id"), arguments.get("headers"))
+            return inner(state, *args, **arguments)
+
+        vars(command)["ends_parked_calls"] = True
+        Panel.data[name] = command
+
+    for name in ("revoke", "terminate", "revoke_by_stamped_headers"):
+        if not hasattr(Panel.data[name], "ends_parked_calls"):
+            patch(name)
+
+
 def _check_slots_of_plain_tasks(app: Celery) -> list[CeleryTask]:
     """Patch: ``before_start`` on the class of each plain task. Returns the tasks that were not patched before.
 
     A second message for a slot must not run, and no signal receiver can stop a task. Locked tasks check for themselves.
+    The same goes for a call that was parked before its task lost its limits, and that another worker has started.
     """
-    from celery_dblock.tasks import slot_check, wrapping
+    from celery_dblock.tasks import parking, slot_check, wrapping
 
     def patch(cls: type[CeleryTask]) -> None:
         inner = cls.before_start
@@ -112,6 +140,7 @@ def _check_slots_of_plain_tasks(app: Celery) -> list[CeleryTask]:
         def before_start(task: CeleryTask, task_id: str, args: Args, kwargs: Kwargs) -> object:
             if not wrapping.locking_class(task):
                 slot_check.check(task)
+                parking.take_without_lock(task)
             return inner(task, task_id, args, kwargs)  # type: ignore[arg-type]
 
         vars(before_start)["checks_slots"] = True

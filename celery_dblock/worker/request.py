@@ -13,19 +13,22 @@ from celery.exceptions import Ignore, TaskRevokedError
 from celery.worker.request import Request
 
 from celery_dblock.locks.acquisition import HOST
-from celery_dblock.locks.records import change_later
+from celery_dblock.locks.records import change_later, keep_trying
 from celery_dblock.policy import concurrency, marks
 from celery_dblock.stores.connect import store_for
-from celery_dblock.tasks import CeleryTask, canvas, headers
+from celery_dblock.tasks import CeleryTask, canvas, ending, headers, ordering
 from celery_dblock.tasks.options import options_of
 from celery_dblock.tasks.wrapping import locking_class
 from celery_dblock.util.threads import NativeEvent, background_jobs
+from celery_dblock.waiting import order
+from celery_dblock.waiting.calls import Calls
+from celery_dblock.worker.waiting_request import WaitingRequest
 
 _EXIT_TIMEOUT = 60.0
 """How long to watch for a child to exit. After that, its lease is left to expire."""
 
 
-class LockReleasingRequest(Request):
+class LockReleasingRequest(WaitingRequest):
     """Releases the lock of a child that dies, and sends the events of calls that a child dropped or deferred."""
 
     has_child = False
@@ -76,9 +79,11 @@ def unnest_ours(request: Request) -> None:
 
 def on_revoked(sender: CeleryTask, request: Context, expired: bool, **_: object) -> None:
     """A call that is revoked or expires while it waits never reaches the task, so clean up after it here."""
-    if locking_class(sender) or headers.was_deferred(request):
+    if not request.get(ending.ALREADY_ENDED) and (locking_class(sender) or headers.was_deferred(request)):
         _remove_marks(sender, request)
-        canvas.end_workflow(sender, request, TaskRevokedError("expired" if expired else "revoked"))
+        if place := ordering.place_in(request.headers):
+            keep_trying(lambda: order.give_up(Calls(store_for(sender.app)), *place))
+        canvas.end_workflow(sender.backend, request, TaskRevokedError("expired" if expired else "revoked"))
 
 
 def _release_when_exited(request: LockReleasingRequest) -> None:

@@ -52,7 +52,11 @@ class Stage(contextlib.ExitStack):
         return self._outcome
 
     def command(self, *arguments):
-        return run_json(self.app, *arguments)
+        """The JSON that a command prints, without the fields that the first release did not have."""
+        answer = run_json(self.app, *arguments)
+        for each in answer if isinstance(answer, list) else [answer]:
+            assert (each.pop("waiting", 0), each.pop("oldest_waiting", None)) == (0, None)
+        return answer
 
     def snapshot(self):
         """The stored records and the messages sent so far."""

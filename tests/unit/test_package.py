@@ -15,6 +15,7 @@ LAYERS = [
     {"worker"},
     {"tasks"},
     {"beat"},
+    {"waiting"},
     {"locks"},
     {"policy"},
     {"stores"},

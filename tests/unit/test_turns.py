@@ -5,32 +5,28 @@ import random
 
 import pytest
 
-from celery_dblock.policy import turns
 from celery_dblock.policy.model import Limits, Run
 from celery_dblock.util.units import MILLISECOND, SECOND, Rate
 from tests.support.one_key import Key
+
+_TRIP = 3 * MILLISECOND
 
 
 def drain(key, calls, run_time):
     """Play a backlog out on workers that never lack room. Returns its length in time, and the deliveries a call."""
     began, deliveries = key.now, 0
-    agenda = [(began + number * 2 * MILLISECOND, number, key.call("defer"), None) for number in range(calls)]
+    agenda = [(began + number * 2 * MILLISECOND, number, key.call("defer")) for number in range(calls)]
     while agenda:
-        at, number, item, give_up = heapq.heappop(agenda)
+        at, number, item = heapq.heappop(agenda)
         key.now = max(key.now, at)
         if isinstance(item, Run):
             key.release(item)
             continue
-        if give_up is None:
-            deliveries, give_up = deliveries + 1, key.now + turns.SHORT_WAIT
-        item = item._replace(patience=max(give_up - key.now, 0))
+        deliveries += 1
         if isinstance(decision := key.admit(item), Run):
-            heapq.heappush(agenda, (key.now + run_time(), number, decision, None))
+            heapq.heappush(agenda, (key.now + run_time(), number, decision))
         else:
-            item = item.after(decision)
-            heapq.heappush(
-                agenda, (key.now + decision.delay, number, item, give_up if decision.delay <= item.patience else None)
-            )
+            heapq.heappush(agenda, (key.now + decision.delay + _TRIP, number, item.after(decision)))
     return key.now - began, deliveries / calls
 
 
@@ -50,7 +46,7 @@ def test_turns_drain_a_backlog_in_few_deliveries(limits, each, spread, calls):
     run = MILLISECOND if limits.rate or limits.interval else each * limits.concurrency
     took, deliveries = drain(Key(limits), calls, lambda: round(run * generator.uniform(1 - spread, 1 + spread)))
     assert took <= 1.35 * calls * each
-    assert deliveries <= 4
+    assert deliveries <= 5
 
 
 @pytest.mark.parametrize("pause", [300 * MILLISECOND, 10 * SECOND])

@@ -12,6 +12,7 @@ from celery_dblock.stores.deadlines import call_with_deadline
 from celery_dblock.stores.redis.clients import REDIS_ERRORS, ClientFactory
 from celery_dblock.stores.redis.items import RedisItems
 from celery_dblock.stores.redis.scripts import Script
+from celery_dblock.stores.redis.urls import parse_redis_url
 from celery_dblock.stores.urls import redact, secrets_of
 from celery_dblock.util.text import to_bytes
 
@@ -53,6 +54,13 @@ class RedisBackend(Backend):
         options = dict(options)
         self._prefix = to_bytes(f"{options.pop('global_keyprefix', '')}dblock:")
         self._clients = ClientFactory(url, options, timeout)
+        self._server = parse_redis_url(url, options).server
+
+    def may_be_a_cache(self, broker: tuple[str, dict[str, Any]] | None) -> bool:
+        try:
+            return broker is None or parse_redis_url(*broker).server != self._server
+        except ConfigurationError:
+            return True  # The broker is several separate servers.
 
     def connect(self, deadline: float) -> Connection:
         return RedisConnection(call_with_deadline(deadline, self._clients.open), self._prefix)

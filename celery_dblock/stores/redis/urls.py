@@ -29,6 +29,12 @@ class Target:
     sentinel_arguments: dict[str, Any]
     min_other_sentinels: int
 
+    @property
+    def server(self) -> object:
+        """This is equal for two URLs of one server, whatever their logins and databases."""
+        hosts = {("localhost" if host in ("127.0.0.1", "::1") else host, port) for host, port in self.hosts}
+        return hosts, self.arguments.get("path"), self.master_name
+
 
 def parse_redis_url(url: str, options: Mapping[str, Any]) -> Target:
     try:

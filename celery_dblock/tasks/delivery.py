@@ -1,0 +1,75 @@
+"""What a worker's main process and the process that runs a task tell each other about one message.
+
+The main process attaches a `Delivery` to the request. A call that must wait answers by raising ``Ignore`` with a
+`Park`, a `Stay` or a `Hold` in it, since only the main process has the message itself.
+"""
+
+from typing import Any, NamedTuple
+
+from celery.app.task import Context
+
+from celery_dblock.policy.model import Wait
+from celery_dblock.tasks.canvas import Event
+from celery_dblock.waiting.model import Call, Lane
+
+
+class Delivery(NamedTuple):
+    queue: str
+    """Celery's ``delivery_info`` does not name it."""
+    content_type: str | None = None
+    route: str | None = None
+    """None if the call cannot be parked."""
+    is_broadcast: bool = False
+    can_return: bool = True
+    """False for a queue that takes messages only together with others, as a broadcast queue on Redis does."""
+    fingerprint: str | None = None
+    """Set if the broker has delivered the message before, so that it may have been parked then."""
+    call: Call | None = None
+    """Set if it comes from the store, and not from the broker."""
+    offered_at: float = 0.0
+    """When it did, on the host's monotonic clock."""
+
+
+class DeliveryInfo(dict[str, Any]):
+    """A request's ``delivery_info``. The `Delivery` is no item of it, or Celery would publish it with a retry."""
+
+    delivery: Delivery
+
+
+def with_delivery(info: dict[str, Any], delivery: Delivery) -> DeliveryInfo:
+    extended = DeliveryInfo(info)
+    extended.delivery = delivery
+    return extended
+
+
+def delivery_of(request: Context) -> Delivery | None:
+    """Return None for a call that has not come through a worker's consumer."""
+    return getattr(request.delivery_info, "delivery", None)
+
+
+def parked_call_of(request: Context) -> Call | None:
+    return delivery.call if (delivery := delivery_of(request)) else None
+
+
+class Park(NamedTuple):
+    """Put this message into a lane."""
+
+    lane: Lane
+    wait: Wait | None
+    """None for an ordered call, which has not asked for its lock yet."""
+    notes: dict[str, Any]
+
+
+class Stay(NamedTuple):
+    """This parked call has not run, and keeps its place. Others may pass it for `delay` microseconds."""
+
+    delay: int = 0
+    notes: dict[str, Any] | None = None
+
+
+class Hold(NamedTuple):
+    """Keep this message in the worker for `delay` seconds, as Celery keeps one that has an ETA."""
+
+    delay: float
+    headers: dict[str, Any]
+    event: Event

@@ -1,0 +1,111 @@
+"""The admission of a message that may be parked, or has been. It happens in the process that runs the task."""
+
+import time
+
+from celery.exceptions import Ignore
+
+from celery_dblock.errors import StoreUnavailable
+from celery_dblock.locks.acquisition import Answer, acquire
+from celery_dblock.locks.renewal import LeaseKeeper
+from celery_dblock.policy.model import Attempt, Parking, Wait
+from celery_dblock.stores.connect import store_for
+from celery_dblock.tasks import CeleryTask, headers, ordering
+from celery_dblock.tasks.delivery import Delivery, Park, Stay, delivery_of, parked_call_of
+from celery_dblock.tasks.options import options_of
+from celery_dblock.util.units import SECOND
+from celery_dblock.waiting import order
+from celery_dblock.waiting.calls import Calls
+from celery_dblock.waiting.model import Call, Lane, State
+from celery_dblock.waiting.review import OFFER
+
+
+def lane_of(task: CeleryTask, key: str, route: str) -> Lane:
+    return Lane((key,), None if options_of(task).is_ordered else route)
+
+
+def parking_of(task: CeleryTask, key: str, notes: headers.Notes) -> Parking | None:
+    """Say where the current call waits if it is refused. None means in the broker, or in this process."""
+    delivery = delivery_of(task.request)
+    # A call that could not be parked just now waits in the broker once, or it would go round without a pause.
+    if delivery is None or delivery.route is None or "receipt" in notes:
+        return None
+    if delivery.call and key in delivery.call.lane.keys:
+        return Parking(delivery.call.lane.name, delivery.route, True, _lateness(delivery))
+    return Parking(lane_of(task, key, delivery.route).name, delivery.route)
+
+
+def admit(task: CeleryTask, key: str, attempt: Attempt, notes: headers.Notes) -> Answer:
+    """Ask for the lock. This raises ``Ignore`` for a message that another delivery is taking care of."""
+    store, delivery, parking = store_for(task.app), delivery_of(task.request), attempt.parking
+    try:
+        if delivery and delivery.call and parking and parking.is_parked:
+            return _admit_parked(task, key, attempt, delivery.call, parking)
+        _check_receipt(task, delivery, notes)
+        if delivery and delivery.call:
+            # A deploy has changed its key, so it is a newcomer there. It stays taken until it is parked again or ends.
+            _take(task, delivery.call, attempt.limits.ttl)
+        if not options_of(task).is_ordered:
+            return acquire(store, key, attempt, task)
+        if parking:
+            raise Ignore(Park(Lane.named(parking.lane), None, dict(headers.notes_of(attempt, 0))))
+        return ordering.acquire_from_broker(task, key, attempt)
+    except StoreUnavailable as error:
+        return error
+
+
+def take_without_lock(task: CeleryTask) -> None:
+    """Let a parked call run although its task has lost its limits, unless it runs elsewhere."""
+    if call := parked_call_of(task.request):
+        try:
+            _take(task, call, call.ttl)
+        except StoreUnavailable:
+            raise Ignore(Stay(SECOND)) from None
+
+
+def wait_in_store(task: CeleryTask, key: str | None, wait: Wait, notes: headers.Notes) -> None:
+    """Leave by raising ``Ignore`` if the call is to wait in the store. `key` is None unless a lock has refused it."""
+    parking = parking_of(task, key, notes) if key is not None and wait.is_for_a_limit else None
+    if parking and not parking.is_parked:
+        raise Ignore(Park(Lane.named(parking.lane), wait, dict(notes)))
+    if parked_call_of(task.request):
+        raise Ignore(Stay(0 if wait.is_for_a_limit else min(wait.delay, SECOND), dict(notes)))
+
+
+def _admit_parked(task: CeleryTask, key: str, attempt: Attempt, call: Call, parking: Parking) -> Answer:
+    calls = Calls(store_for(task.app))
+    # `_take` has the last word. But an admission that it undoes has used up an interval or a rate for nothing.
+    if call.lane.is_ordered:
+        is_next = order.is_next(calls, call.lane, call.place, attempt.limits.concurrency)
+    else:
+        is_next = parking.lateness < OFFER // 2 or calls.find(call.lane, call.place, [State.WAITING]) is not None
+    if not is_next:
+        raise Ignore(Stay())
+    answer = acquire(calls.store, key, attempt, task)
+    if isinstance(answer, LeaseKeeper):
+        try:
+            _take(task, call, attempt.limits.ttl)
+        except BaseException:
+            answer.abandon()
+            raise
+    return answer
+
+
+def _take(task: CeleryTask, call: Call, ttl: int) -> None:
+    calls = Calls(store_for(task.app))
+    if not calls.take(call, str(call.owner), calls.now(), ttl, returns=task.acks_late):
+        raise Ignore(Stay())
+
+
+def _check_receipt(task: CeleryTask, delivery: Delivery | None, notes: headers.Notes) -> None:
+    """Stop a message that has been parked already. Until the store has answered, the notes carry the question on."""
+    if fingerprint := notes.get("receipt") or (
+        delivery and (delivery.call.id if delivery.call else delivery.fingerprint)
+    ):
+        notes["receipt"] = fingerprint
+        if Calls(store_for(task.app)).has_receipt(fingerprint):
+            raise Ignore
+        del notes["receipt"]
+
+
+def _lateness(delivery: Delivery) -> int:
+    return round((time.monotonic() - delivery.offered_at) * SECOND)

@@ -1,0 +1,113 @@
+"""The words of waiting: a *call* has a *place* in a *lane*, and a *route* names the workers that may run it."""
+
+import enum
+import os
+import re
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
+
+from celery_dblock.util.text import digest
+
+_ORDERED = "ordered"
+_PLACE = "[0-9a-f]{16}-[0-9a-f]{8}-[0-9a-f]{6}"
+
+
+def route_of(broker: str, queue: str) -> str:
+    return digest(broker)[:12] + digest(queue)[:12]
+
+
+def whole_broker(route: str) -> str:
+    """Return the route of all the workers of a route's broker, whatever their queues."""
+    return f"{route[:12]}*"
+
+
+def spelled(key: str) -> str:
+    """Spell a key, or the start of one, as it is in a lane's name."""
+    return quote(key, safe=":#", errors="surrogatepass")
+
+
+class Lane(NamedTuple):
+    """The calls that wait for the same keys, and have the same route."""
+
+    keys: tuple[str, ...]
+    route: str | None
+    """None for the calls of ``lock_ordered``, which keep one order whatever their routes."""
+
+    @classmethod
+    def named(cls, name: str) -> "Lane":
+        keys, route = name.split(" ")
+        return cls(tuple(unquote(key, errors="surrogatepass") for key in keys.split(",")), _unless_ordered(route))
+
+    @property
+    def name(self) -> str:
+        return f"{','.join(map(spelled, self.keys))} {self.route or _ORDERED}"
+
+    @property
+    def is_ordered(self) -> bool:
+        return self.route is None
+
+
+def _unless_ordered(route: str) -> str | None:
+    return None if route == _ORDERED else route
+
+
+def new_place(now: int) -> str:
+    """A place is the time of arrival, a random part, and how often it has been passed on. Places sort as text."""
+    return f"{now:016x}-{os.urandom(4).hex()}-000000"
+
+
+def passed_on(place: str) -> str:
+    """Return the place right behind this one, which no other call can have."""
+    return f"{place[:-6]}{int(place[-6:], 16) + 1:06x}"
+
+
+def time_of(place: str) -> int:
+    return int(place[:16], 16)
+
+
+def is_place(text: str) -> bool:
+    return re.fullmatch(_PLACE, text) is not None
+
+
+class State(enum.Enum):
+    EXPECTED = "e"
+    """The sender of an ordered call has taken its place, and no worker has its message yet."""
+    WAITING = "w"
+    TAKEN = "t"
+    """It has been admitted, or is being ended. It stays in the store until that is over."""
+
+
+class Call(NamedTuple):
+    """All that is known of a parked call without reading its message."""
+
+    state: State
+    lane: Lane
+    place: str
+    task_id: str
+    task: str
+    queue: str = ""
+    route: str = ""
+    retries: int = 0
+    expires: int | None = None
+    names: tuple[str, ...] = ()
+    """Digests of what it can be revoked by: its id and its stamps."""
+    notes: dict[str, Any] | None = None
+    """As in the header of a call that waits in the broker."""
+    has_marks: bool = False
+    is_redelivered: bool = False
+    not_before: int = 0
+    """Until then it waits for something of its own, such as a duplicate that is running, and others may pass it."""
+    owner: str | None = None
+    """Who has taken it or, while it waits, to whom it has been offered. It is random for each offer."""
+    owned_at: int = 0
+    """When that was, or when the owner last renewed its lease."""
+    ttl: int = 0
+    """The length of that lease."""
+    returns: bool = False
+    """Whether it waits again if the lease ends. That is so where a broker would hand it back."""
+    ending: str | None = None
+    """Why it was taken, if that was to end it: "revoked", "expired" or "purged"."""
+
+    @property
+    def id(self) -> str:
+        return digest(f"{self.lane.name} {self.place}")

@@ -1,0 +1,246 @@
+"""One look at a lane: it recovers what dead workers left, offers the calls that could start, and sets the next alarm.
+
+An offer is only advice. The lock decides whether the call is admitted, and `Calls.take` that it runs once. So any
+number of workers may review a lane at the same time, and any of them may die at any point.
+"""
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from celery_dblock.locks import alarms
+from celery_dblock.locks.alarms import Alarm
+from celery_dblock.locks.records import change_lock
+from celery_dblock.policy import admit, lanes
+from celery_dblock.policy.lanes import Advice
+from celery_dblock.policy.model import WAKES_LANES, Attempt, Limits, Parking, Wait
+from celery_dblock.policy.record import LockRecord
+from celery_dblock.stores.items import Item
+from celery_dblock.util.text import digest
+from celery_dblock.util.units import MILLISECOND, SECOND
+from celery_dblock.waiting import order
+from celery_dblock.waiting.calls import Calls
+from celery_dblock.waiting.model import Call, Lane, State, whole_broker
+
+OFFER = SECOND
+"""How long a call that is offered to one worker is left to it, by another that has an idle slot."""
+
+_SOON = 10 * MILLISECOND
+_WINDOW = 16
+"""How many calls are read beyond those that the worker has room for."""
+
+_MOST_OFFERS = 100
+_MOST_TAKEN = 1000
+
+
+class Worker(Protocol):
+    """What a review needs of the worker that makes it."""
+
+    route: str
+    """Any route of its broker."""
+
+    def serves(self, route: str) -> bool: ...
+
+    def room(self) -> tuple[int, bool]:
+        """Return how many calls it can be offered, and whether they would find idle slots."""
+
+    def limits_of(self, task: str) -> Limits | None:
+        """Return None for a task that has no limits, or no longer exists."""
+
+    def has(self, call: Call) -> bool:
+        """Whether it has been offered the call and is not done with it."""
+
+    def offer(self, call: Call) -> None: ...
+
+    def end(self, call: Call, reason: str) -> None: ...
+
+
+class Outlook(NamedTuple):
+    """What a review has found."""
+
+    again_in: int | None = None
+    """When the worker should look again by itself, if that is sooner than an alarm can say."""
+    lacks_room: bool = False
+    """More calls could have started."""
+    wait: Wait | None = None
+    """Why the first call that has not been offered must wait."""
+    waiting: int = 0
+    """How many calls were seen waiting. If `has_more`, that is not all."""
+    has_more: bool = False
+    is_shared: bool = False
+    """The lock is being passed between lanes or routes, which other workers may serve."""
+    alarm: int | None = None
+    """When the lane's next alarm is due, as far as is known."""
+
+
+def digest_of(limits: Limits | None) -> str:
+    return digest(repr(limits and (limits.concurrency, limits.interval, limits.rate)))[:8]
+
+
+def review(calls: Calls, lane: Lane, worker: Worker, rung: Sequence[Item] = (), alarm: int | None = None) -> Outlook:
+    """`rung` has the lane's alarms that are due, and `alarm` is from the worker's last review of the lane."""
+    return _Review(calls, lane, worker, rung).run(alarm)
+
+
+class _Review:
+    def __init__(self, calls: Calls, lane: Lane, worker: Worker, rung: Sequence[Item]) -> None:
+        self._calls, self._store, self._lane, self._worker, self._rung = calls, calls.store, lane, worker, rung
+        self._times: list[int] = []
+        """When the lane needs another look. The earliest counts."""
+        self._route = lane.route or alarms.ANY_WORKER
+        self._first: Call | None = None
+        room, self._is_idle = worker.room()
+        self._room = min(room, _MOST_OFFERS)
+        self._read()
+
+    def run(self, alarm: int | None) -> Outlook:
+        if self._recover():
+            self._read()
+        seen = Outlook(waiting=len(self._waiting), has_more=len(self._waiting) == self._room + _WINDOW)
+        outlook = self._dispatch(seen, self._candidates())
+        outlook = outlook._replace(alarm=self._set_alarm(alarm))
+        if self._first is None and self._has_changed():
+            # A call was parked meanwhile. Its own review may have relied on what this one has just removed.
+            alarms.ring(self._store, self._route, self._lane.name)
+            return outlook._replace(again_in=0)
+        soon = min(self._times, default=self._now + SECOND) - self._now
+        return outlook._replace(again_in=soon if 0 < soon < SECOND else None)
+
+    def _read(self) -> None:
+        """Read the calls that have been taken only when needed, since there may be many."""
+        calls, lane = self._calls, self._lane
+        ranges = [calls.in_lane(State.WAITING, lane, self._room + _WINDOW)]
+        ranges += [calls.in_lane(State.TAKEN, lane, _MOST_TAKEN)] if self._rung or lane.is_ordered else []
+        ranges += [calls.in_lane(State.EXPECTED, lane, _WINDOW)] if lane.is_ordered else []
+        found, self._now = calls.read(*ranges)
+        self._waiting, self._taken, self._expected = [*found, [], []][:3]
+        if len(self._taken) == _MOST_TAKEN:
+            self._taken = list(calls.each(ranges[1]))
+            self._times.append(self._now + SECOND)
+
+    def _recover(self) -> bool:
+        """Deal with the leases that have ended and the places that are no longer held. Returns whether any were."""
+        arrived = {call.place for call in (*self._waiting, *self._taken)}
+        over = [call for call in self._expected if call.place in arrived or (call.expires or 0) <= self._now]
+        lapsed = [call for call in self._taken if call.owned_at + call.ttl <= self._now]
+        for call in lapsed:
+            if call.ending:
+                self._end(call, call.ending)
+            elif call.returns:
+                self._calls.change(call, call._replace(state=State.WAITING, owner=None, is_redelivered=True))
+            else:
+                over.append(call)
+        self._calls.finish(over)
+        return bool(over or lapsed)
+
+    def _candidates(self) -> list[Call]:
+        """Return the calls that are to start next, in order, and note when any other may become one."""
+        now = self._now
+        self._times += [max(call.owned_at + call.ttl, now + SECOND) for call in self._taken]
+        waiting = self._waiting
+        if self._lane.is_ordered and waiting:
+            limits = self._worker.limits_of(waiting[0].task)
+            first = order.next_call(self._expected, waiting, self._taken, limits.concurrency if limits else None)
+            waiting = waiting[:1] if first is waiting[0] else []
+            self._times += [max(call.expires or 0, now + _SOON) for call in self._expected[:1]]
+        candidates = []
+        for call in waiting:
+            if call.expires and call.expires <= now:
+                self._end(call, "expired")
+            elif call.not_before > now:
+                self._times.append(call.not_before)
+            else:
+                candidates.append(call)
+        return candidates
+
+    def _end(self, call: Call, reason: str) -> None:
+        """Only a worker of the call's own broker has its result backend."""
+        self._times.append(self._now + SECOND)
+        if whole_broker(call.route) == whole_broker(self._worker.route):
+            self._worker.end(call, reason)
+
+    def _dispatch(self, outlook: Outlook, candidates: list[Call]) -> Outlook:
+        if not candidates:
+            for key in self._lane.keys:
+                change_lock(self._store, key, lanes.leave, self._lane.name)
+            return outlook._replace(wait=Wait("order") if self._lane.is_ordered and self._waiting else None)
+        self._first = first = candidates[0]
+        self._route = first.route
+        if not self._worker.serves(first.route):
+            self._times.append(self._now)
+            return outlook._replace(is_shared=self._lane.is_ordered, wait=Wait("order"))
+        offered = [call for call in candidates if self._is_offered(call)]
+        advice, pause = self._ask_locks(first, has_offers=bool(offered))
+        could_start = [call for call in candidates if call not in offered][: max(advice.starts - len(offered), 0)]
+        offered += [new for call in could_start[: self._room] if (new := self._offer(call))]
+        lacks_room = len(could_start) > self._room
+        if lacks_room:
+            self._times.append(self._now)
+        elif offered or could_start:
+            # Nobody says when an offered call has been admitted. Look less often the longer that takes.
+            age = self._now - max((call.owned_at for call in offered), default=self._now)
+            self._times.append(self._now + min(max(age, _SOON), 2 * OFFER))
+        if advice.wait:
+            self._times.append(self._now + pause)
+        return outlook._replace(lacks_room=lacks_room, wait=advice.wait, is_shared=advice.is_shared)
+
+    def _is_offered(self, call: Call) -> bool:
+        """A worker without an idle slot could start a call no sooner, so it leaves it to the other for much longer."""
+        length = OFFER if self._is_idle else call.ttl
+        return self._worker.has(call) or (call.owner is not None and abs(self._now - call.owned_at) < length)
+
+    def _ask_locks(self, first: Call, has_offers: bool) -> tuple[Advice, int]:
+        """Return the advice of the lane's strictest lock, and how long to leave the lane if that is to wait."""
+        if (limits := self._worker.limits_of(first.task)) is None:
+            return Advice(len(self._waiting), None, False), 0
+        parking = Parking(self._lane.name, first.route, is_parked=True)
+        attempt = Attempt(limits, "defer", first.task_id, first.task_id, first.retries, parking=parking)
+        answers = [change_lock(self._store, key, _ask, attempt, has_offers) for key in self._lane.keys]
+        return min(answers, key=lambda answer: (answer[0].starts, -answer[1]))
+
+    def _offer(self, call: Call) -> Call | None:
+        ttl = limits.ttl if (limits := self._worker.limits_of(call.task)) else self._store.settings.ttl
+        offered = call._replace(owner=os.urandom(8).hex(), owned_at=self._now, ttl=ttl)
+        if not self._calls.change(call, offered):
+            return None
+        self._worker.offer(offered)
+        return offered
+
+    def _set_alarm(self, known: int | None) -> int | None:
+        """Set the next alarm, and only then remove those that have rung. Returns when the next is due."""
+        own = None
+        if self._times:
+            due = min(self._times)
+            if self._now < due < self._now + SECOND:
+                # The worker's own timer is more exact. This is for its death, and one a second is enough for that.
+                due = (self._now // SECOND + 1) * SECOND
+            if not self._rung and known is not None and self._will_do(known, due):
+                return known
+            own = self._alarm(due).item(self._store)
+            self._store.collections.add(own)
+        self._store.collections.remove([item for item in self._rung if not own or item.position != own.position])
+        return Alarm.of(own).due if own else None
+
+    def _will_do(self, known: int, due: int) -> bool:
+        """An alarm that is not due is still there. So, most likely, is one that was set to ring a moment ago."""
+        return self._now < known <= due or due - SECOND < known <= due <= self._now
+
+    def _alarm(self, due: int) -> Alarm:
+        task = self._first.task if self._first and self._worker.serves(self._route) else None
+        limits = task and digest_of(self._worker.limits_of(task))
+        return Alarm.at(due, self._route, self._lane.name)._replace(set_at=self._now, task=task, limits=limits)
+
+    def _has_changed(self) -> bool:
+        before = {call.place for call in (*self._waiting, *self._taken)}
+        self._read()
+        return any(call.place not in before for call in (*self._waiting, *self._taken))
+
+
+def _ask(record: LockRecord, now: int, attempt: Attempt, has_offers: bool) -> tuple[Advice, int]:
+    refusal = admit.check_limits(record, now, attempt)
+    advice = lanes.advise(record, now, attempt, refusal, has_offers)
+    if refusal is None or refusal.reason != "held":
+        return advice, advice.wait.delay if advice.wait else 0
+    # A holder wakes the lane when it releases. Only one that dies, or is of an earlier release, must be watched.
+    wakes = all(holder.owner.endswith(WAKES_LANES) for holder in record.live_holders(now))
+    return advice, min(refusal.retry_after, attempt.limits.max_delay if wakes else SECOND // 2)

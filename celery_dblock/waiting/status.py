@@ -1,0 +1,43 @@
+"""What users are shown of parked calls."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from celery_dblock.locks.status import LockStatus
+from celery_dblock.util.units import to_datetime
+from celery_dblock.waiting.census import Backlog
+from celery_dblock.waiting.model import Call, time_of
+
+
+@dataclass(frozen=True)
+class WaitingCall:
+    """A parked call, as `Locks.waiting` returns it. It never has the call's arguments.
+
+    Attributes:
+        task_id: The call's id.
+        task: The name of its task.
+        queue: The queue whose workers may run it.
+        since: When it began to wait, in UTC.
+
+    Example::
+
+        for call in Locks(app).waiting("tasks.sync:*"):
+            print(call.task_id, "has waited since", call.since)
+    """
+
+    task_id: str
+    task: str
+    queue: str
+    since: datetime
+
+
+def waiting_call(call: Call) -> WaitingCall:
+    return WaitingCall(call.task_id, call.task, call.queue, to_datetime(time_of(call.place)))
+
+
+def with_backlogs(status: LockStatus, backlogs: Iterable[Backlog]) -> LockStatus:
+    if not (found := list(backlogs)):
+        return status
+    oldest = to_datetime(min(backlog.since for backlog in found))
+    return replace(status, waiting=sum(backlog.waiting for backlog in found), oldest_waiting=oldest)

@@ -1,0 +1,336 @@
+"""Makes the store a second source of messages: it reviews the lanes that are due, and feeds their calls to the worker.
+
+All of its work with the store is done on one background thread. Other threads only leave chores for that.
+"""
+
+import logging
+import math
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol
+
+from celery import Celery
+from kombu.serialization import prepare_accept_content
+
+from celery_dblock.errors import StoreUnavailable
+from celery_dblock.locks import alarms
+from celery_dblock.locks.alarms import Alarm
+from celery_dblock.policy.model import Limits
+from celery_dblock.stores.connect import store_for
+from celery_dblock.stores.items import CollectionsDenied, Item
+from celery_dblock.tasks import ending
+from celery_dblock.tasks.options import limits_of
+from celery_dblock.telemetry import logs
+from celery_dblock.util.threads import dispatching
+from celery_dblock.util.units import SECOND
+from celery_dblock.waiting import order
+from celery_dblock.waiting.calls import Calls
+from celery_dblock.waiting.choice import broker_name
+from celery_dblock.waiting.model import Call, Lane, State, route_of, whole_broker
+from celery_dblock.waiting.review import digest_of, review
+from celery_dblock.worker.dispatched import DispatchedMessage
+from celery_dblock.worker.mailboxes import Job, Mailbox
+from celery_dblock.worker.parker import Parker, Refused
+from celery_dblock.worker.sweep import PAGE, Sweep
+from celery_dblock.worker.wakeups import WakeupPipe
+
+_WAIT_FOR_ROOM = 0.05
+"""A lane that is due waits this long for room here. Then it is reviewed anyway, which passes it on to other workers."""
+
+_AFTER_FAILURE = 0.5
+_MOST_ALARMS_KNOWN = 1000
+
+
+class Consumer(Protocol):
+    """What the dispatcher needs of its worker."""
+
+    connection: int
+    """Counts the times that it has connected to the broker, or disconnected."""
+
+    def queues(self) -> list[str]:
+        """Return the queues that it is consuming from right now."""
+
+    def load(self) -> tuple[int, int]:
+        """Return the size of its pool, and the number of requests that are running or waiting for that."""
+
+    def post(self, job: Job) -> None: ...
+
+    def feed(self, message: DispatchedMessage) -> None: ...
+
+    def send_event(self, kind: str, **fields: object) -> None: ...
+
+
+@dataclass
+class _Due:
+    """A lane that is to be reviewed."""
+
+    with_room: float
+    """From when, if the worker has room."""
+    anyway: float
+    rung: dict[str, Item] = field(default_factory=dict)
+
+
+class Dispatcher:
+    def __init__(self, app: Celery, consumer: Consumer, has_children: bool) -> None:
+        self._app, self._consumer, self._broker = app, consumer, broker_name(app)
+        self.route = route_of(self._broker, "")
+        self.is_running = True
+        self.parker = Parker(app, self)
+        self._accept = prepare_accept_content(app.conf.accept_content)
+        self._sweep = Sweep(lambda task: digest_of(self.limits_of(task)))
+        self._chores: deque[tuple[float, Job]] = deque()
+        self._due: dict[Lane, _Due] = {}
+        """In the order in which they get the worker's room."""
+        self._alarms: dict[Lane, int | None] = {}
+        self._messages: dict[str, DispatchedMessage] = {}
+        self._side_jobs = Mailbox()
+        self._side_thread = self._side_jobs.serve_on_thread()
+        self._pipe = WakeupPipe(lambda route, lane: self.later(partial(self._wake, route, lane)), has_children)
+        alarms.dispatchers[store_for(app)] = self._pipe.send
+
+    # For any thread.
+
+    def route_for(self, queue: str) -> str:
+        return route_of(self._broker, queue)
+
+    def later(self, chore: Job, delay: float = 0) -> None:
+        """Have a chore done on the dispatcher's thread. It is done again if the store is unavailable."""
+        self._chores.append((time.monotonic() + delay, chore))
+        self.poke()
+
+    def poke(self) -> None:
+        dispatching.schedule(self._step, 0)
+
+    def park(self, refused: Refused) -> None:
+        self.parker.add(refused)
+        self.poke()
+
+    def revoke(self, names: list[str]) -> None:
+        for name in names:
+            self.later(partial(self._revoke, name))
+
+    def connection(self) -> int:
+        return self._consumer.connection
+
+    def on_consumer(self, job: Job) -> None:
+        self._consumer.post(job)
+
+    def on_the_side(self, job: Job) -> None:
+        """For work with the broker, the result backend or users' code, which must hold up no hand-over."""
+        self._side_jobs.post(job)
+
+    def unstarted(self) -> list[DispatchedMessage]:
+        return [message for message in list(self._messages.values()) if not message.is_started]
+
+    def stop(self) -> None:
+        """Write what is left to write, for as long as one operation may take. Leases and alarms cover the rest."""
+        alarms.dispatchers.pop(store := store_for(self._app), None)
+        give_up = time.monotonic() + 2 * store.settings.timeout / SECOND
+        self.later(self._pass_on_lanes)
+        while (
+            self._chores or len(self.parker) or len(self._side_jobs) or self._is_busy
+        ) and time.monotonic() < give_up:
+            time.sleep(0.01)
+        self.is_running = False
+        self._side_jobs.close()
+        self._side_thread.join(max(give_up - time.monotonic(), 0))
+
+    # For `review` and the parker.
+
+    def serves(self, route: str) -> bool:
+        return route in self._routes()
+
+    def room(self) -> tuple[int, bool]:
+        """A worker that the broker keeps busy never has an idle slot. Parked calls then queue up with the others."""
+        (slots, requests), own = (
+            self._consumer.load(),
+            [each for each in self._messages.values() if not each.is_settled],
+        )
+        others = requests - sum(message.is_reserved for message in own)
+        if not self._consumer.queues():
+            return 0, False
+        if (idle := slots - others - len(own)) > 0:
+            return idle, True
+        return max(min(slots, others) - sum(not message.is_started for message in own), 0), False
+
+    def limits_of(self, task: str) -> Limits | None:
+        return limits_of(self._app.tasks.get(task))
+
+    def has(self, call: Call) -> bool:
+        return call.id in self._messages
+
+    def offer(self, call: Call) -> None:
+        if raw := self._calls.message_of(call):
+            self._messages[call.id] = message = DispatchedMessage(self._calls, call, raw, self._accept, self._settled)
+            self._consumer.feed(message)
+        else:
+            self._calls.finish([call])
+
+    def end(self, call: Call, reason: str) -> None:
+        if claimed := ending.claim(self._calls, call, reason):
+            self.on_the_side(partial(self._end, claimed))
+
+    def note_parked(self, lane: Lane, rung: list[Item], at_once: bool) -> None:
+        due = self._expect(lane, *[time.monotonic() + (0 if at_once else _WAIT_FOR_ROOM)] * 2)
+        due.rung.update({item.position: item for item in rung})
+        if at_once:
+            self._review(lane)
+
+    # The dispatcher's own thread.
+
+    _is_busy = False
+
+    @property
+    def _calls(self) -> Calls:
+        return Calls(store_for(self._app))
+
+    def _routes(self) -> list[str]:
+        return [self.route_for(queue) for queue in self._consumer.queues()]
+
+    def _step(self) -> None:
+        if not self.is_running:
+            return
+        self._is_busy, again = True, time.monotonic() + _AFTER_FAILURE
+        try:
+            self._do_chores()
+            self.parker.park_batch(self._calls)
+            self._sweep_if_due()
+            self._review_due_lanes()
+            again = self._next_step()
+        except StoreUnavailable:
+            pass
+        except CollectionsDenied as denial:
+            self.is_running = bool(self._messages or len(self.parker))
+            logs.log_trouble("rights to wait", logging.WARNING, "park_failed", str(denial))
+        finally:
+            self._is_busy = False
+            dispatching.schedule(self._step_in_time, 0 if len(self.parker) else again)
+
+    def _step_in_time(self) -> None:
+        """A job of its own, so that scheduling it cannot put off a step that another thread has just asked for."""
+        self._step()
+
+    def _next_step(self) -> float:
+        now, has_room = time.monotonic(), self.room()[0] > 0
+        lanes = (min(due.anyway, due.with_room if has_room else now + _WAIT_FOR_ROOM) for due in self._due.values())
+        sweep = self._sweep.due if self._consumer.queues() else now + 1
+        return min([sweep, *lanes, *(at for at, _ in self._chores.copy())])
+
+    def _do_chores(self) -> None:
+        for _ in range(len(self._chores)):
+            at, chore = self._chores.popleft()
+            try:
+                chore() if at <= time.monotonic() else self._chores.append((at, chore))
+            except StoreUnavailable:
+                self._chores.append((time.monotonic() + _AFTER_FAILURE, chore))
+
+    def _sweep_if_due(self) -> None:
+        if not (served := self._routes()):
+            return
+        has_room = self.room()[0] > 0
+        if self._sweep.has_more and has_room and not any(due.rung for due in self._due.values()):
+            self._sweep.hurry()
+        if time.monotonic() < self._sweep.due:
+            return
+        alarms.dispatchers[store := store_for(self._app)] = self._pipe.send
+        routes = [alarms.ANY_WORKER, *([whole_broker(self.route)] if len(self._side_jobs) < PAGE else [])]
+        routes += served if has_room and len(self._due) < 2 * PAGE else []
+        for item in self._sweep.run(store, routes, served):
+            alarm = Alarm.of(item)
+            if alarm.place:
+                self._expire(Lane.named(alarm.lane), alarm, item)
+            else:
+                anyway = 0 if alarm.route == alarms.ANY_WORKER else math.inf
+                self._expect(Lane.named(alarm.lane), 0, anyway).rung[item.position] = item
+        self.parker.clear_receipts(self._calls)
+
+    def _expect(self, lane: Lane, with_room: float, anyway: float) -> _Due:
+        due = self._due.setdefault(lane, _Due(with_room, anyway))
+        due.with_room, due.anyway = min(due.with_room, with_room), min(due.anyway, anyway)
+        return due
+
+    def _wake(self, route: str, lane: str) -> None:
+        if self.serves(route):
+            self._expect(Lane.named(lane), 0, time.monotonic() + _WAIT_FOR_ROOM)
+        else:
+            alarms.ring(store_for(self._app), route, lane)
+
+    def _review_due_lanes(self) -> None:
+        for lane, due in list(self._due.items()):
+            now = time.monotonic()
+            if due.anyway <= now or (due.with_room <= now and self.room()[0] > 0):
+                self._review(lane)
+                if len(self.parker):
+                    return
+
+    def _review(self, lane: Lane) -> None:
+        due = self._due.pop(lane)
+        try:
+            outlook = review(self._calls, lane, self, list(due.rung.values()), self._alarms.pop(lane, None))
+        except StoreUnavailable:
+            due.with_room = due.anyway = time.monotonic() + _AFTER_FAILURE
+            self._due[lane] = due
+            return
+        self._alarms[lane] = outlook.alarm
+        if len(self._alarms) > _MOST_ALARMS_KNOWN:
+            del self._alarms[next(iter(self._alarms))]
+        self.parker.learn(lane, outlook)
+        if outlook.is_shared:
+            self._sweep.hurry()
+        if outlook.again_in is not None:
+            self._expect(lane, at := time.monotonic() + outlook.again_in / SECOND, at + _WAIT_FOR_ROOM)
+        elif outlook.lacks_room and len(self._due) < PAGE:
+            self._expect(lane, 0, math.inf)
+
+    def _settled(self, message: DispatchedMessage, write: Job) -> None:
+        def chore() -> None:
+            write()
+            if self._messages.get(message.call.id) is message:
+                del self._messages[message.call.id]
+            # A call that did not run would be refused again just as quickly.
+            at = time.monotonic() + (_WAIT_FOR_ROOM / 5 if message.has_stayed else 0)
+            self._expect(message.call.lane, at, at + _WAIT_FOR_ROOM)
+
+        self.later(chore)
+
+    def _expire(self, lane: Lane, alarm: Alarm, item: Item) -> None:
+        calls, place = self._calls, str(alarm.place)
+        if alarm.route == alarms.ANY_WORKER:
+            order.give_up(calls, lane, place)
+        elif call := calls.find(lane, place, [State.WAITING]):
+            self.end(call, "expired")
+        calls.store.collections.remove([item])
+
+    def _revoke(self, name: str) -> None:
+        calls = self._calls
+        for lane, place in calls.named(name):
+            if lane.is_ordered:
+                order.give_up(calls, lane, place)
+            call = calls.find(lane, place, [State.WAITING])
+            if call and whole_broker(call.route) == whole_broker(self.route):
+                self.end(call, "revoked")
+
+    def _end(self, call: Call) -> None:
+        try:
+            ending.end(self._app, self._calls, call)
+        except Exception as error:
+            problem = f"Cannot end {call.task}[{call.task_id}] yet, which is {call.ending}: {error!r}"
+            logs.log_trouble("end", logging.WARNING, "end_failed", problem, task=call.task)
+            # The review that follows sets an alarm for the end of the lease, when this is tried again.
+            self.later(partial(alarms.ring, store_for(self._app), call.route, call.lane.name))
+            return
+        logs.log(logging.INFO, "ended", f"{call.task}[{call.task_id}] is {call.ending} while parked", task=call.task)
+        fields = {"uuid": call.task_id, "terminated": False, "signum": None, "expired": call.ending == "expired"}
+        self.on_consumer(partial(self._consumer.send_event, "task-revoked", **fields))
+        ending.look_again(self._calls, call)
+
+    def _pass_on_lanes(self) -> None:
+        """Other workers must hear of the lanes that this one would have looked at next."""
+        if any(at <= time.monotonic() for at, _ in self._chores.copy()):
+            self.later(self._pass_on_lanes)
+            return
+        for lane in list(self._due):
+            alarms.ring(store_for(self._app), lane.route or alarms.ANY_WORKER, lane.name)
+            del self._due[lane]

@@ -1,0 +1,256 @@
+"""Parks the messages of refused calls, in batches, and only then acknowledges them to the broker."""
+
+import json
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+from celery import Celery
+from celery.worker import state
+
+from celery_dblock.locks.alarms import Alarm
+from celery_dblock.policy.model import Wait
+from celery_dblock.policy.turns import time_between_turns
+from celery_dblock.stores.items import Item
+from celery_dblock.stores.store import CLOCK_ERROR
+from celery_dblock.tasks import deferral, ending, headers, ordering
+from celery_dblock.tasks.canvas import Event
+from celery_dblock.tasks.delivery import Delivery, Park
+from celery_dblock.tasks.options import options_of
+from celery_dblock.telemetry import logs
+from celery_dblock.util.broker import CONFIRM_TIMEOUT, confirming_connection
+from celery_dblock.util.units import SECOND, to_moment
+from celery_dblock.waiting import order
+from celery_dblock.waiting.calls import Arrival, Calls, name_of, names_of_stamp
+from celery_dblock.waiting.messages import LARGEST, RawMessage
+from celery_dblock.waiting.model import Call, Lane, State, new_place
+from celery_dblock.waiting.review import Outlook
+
+_BATCH = 25
+_KEEP_RECEIPTS = 2.0
+"""For how long after an acknowledgement the connection must last, before the broker is taken to have had it."""
+
+_RECEIPTS_AT_ONCE = 100
+_TRUST_BACKLOG = 2.0
+_RECOUNT_AFTER = 5.0
+_MOST_BACKLOGS = 1000
+
+
+class Refused(NamedTuple):
+    """A request that is to be parked."""
+
+    request: Any
+    delivery: Delivery
+    park: Park
+    received_at: float
+    """On the monotonic clock. It decides the call's place, since children do not refuse calls in their order."""
+    connection: int
+    """Counts the worker's connections to the broker. A message can only be acknowledged on the one that it came by."""
+
+
+@dataclass
+class _Backlog:
+    """What is known of a lane that had calls a moment ago."""
+
+    wait: Wait
+    waiting: int = 0
+    seen_at: float = 0
+    counted_at: float = -_RECOUNT_AFTER
+
+
+class Surroundings(Protocol):
+    """What the parker needs of the dispatcher. See there."""
+
+    def connection(self) -> int: ...
+    def has(self, call: Call) -> bool: ...
+    def end(self, call: Call, reason: str) -> None: ...
+    def note_parked(self, lane: Lane, alarms: list[Item], at_once: bool) -> None: ...
+    def on_consumer(self, job: Callable[[], object]) -> None: ...
+    def on_the_side(self, job: Callable[[], object]) -> None: ...
+    def later(self, chore: Callable[[], object], delay: float = 0) -> None: ...
+
+
+class Parker:
+    """Any thread may call `add` and `has_backlog`. The rest is for the dispatcher's."""
+
+    def __init__(self, app: Celery, surroundings: Surroundings) -> None:
+        self._app, self._around = app, surroundings
+        self._refused: deque[Refused] = deque()
+        self._backlogs: dict[Lane, _Backlog] = {}
+        self._receipts: deque[tuple[float, int, list[Item]]] = deque()
+        self._clock_offset = -(2**62)
+
+    def __len__(self) -> int:
+        return len(self._refused)
+
+    @property
+    def knows_backlogs(self) -> bool:
+        return bool(self._backlogs)
+
+    def add(self, refused: Refused) -> None:
+        self._refused.append(refused)
+
+    def has_backlog(self, lane: Lane) -> bool:
+        backlog = self._backlogs.get(lane)
+        return backlog is not None and time.monotonic() < backlog.seen_at + _TRUST_BACKLOG
+
+    def learn(self, lane: Lane, outlook: Outlook) -> None:
+        backlog = self._backlogs.pop(lane, None)
+        if wait := outlook.waiting and (outlook.wait or (backlog.wait if backlog else None)):
+            self._backlogs[lane] = backlog = backlog or _Backlog(wait)
+            backlog.wait, backlog.seen_at = wait, time.monotonic()
+            if not outlook.has_more:
+                backlog.waiting, backlog.counted_at = outlook.waiting, backlog.seen_at
+        if len(self._backlogs) > _MOST_BACKLOGS:
+            del self._backlogs[next(iter(self._backlogs))]
+
+    def park_batch(self, calls: Calls) -> None:
+        if not (batch := self._next_batch()):
+            return
+        try:
+            arrivals, places = zip(*(self._arrival_of(calls, refused) for refused in batch), strict=True)
+            alarms, receipts = calls.park(arrivals)
+            parked = [arrival.call for arrival in arrivals]
+        except Exception as error:
+            self._backlogs.clear()
+            problem = f"Cannot park calls, so they wait in the broker: {error}"
+            logs.log_trouble("park", logging.WARNING, "park_failed", problem)
+            for refused in batch:
+                self._around.on_the_side(partial(self._send_back, refused))
+            return
+        self._around.on_consumer(lambda: self._acknowledge(batch, receipts))
+        self._around.later(lambda: self._tidy_up(calls, parked, [place for place in places if place]))
+        for lane in {call.lane: None for call in parked}:
+            own = [(refused, call) for refused, call in zip(batch, parked, strict=True) if call.lane == lane]
+            self._announce(calls, lane, own, [item for item in alarms if Alarm.of(item).lane == lane.name])
+
+    def clear_receipts(self, calls: Calls) -> None:
+        """Those of a connection that has been lost are left to expire, since their messages may come again."""
+        due: list[Item] = []
+        while self._receipts and self._receipts[0][0] + _KEEP_RECEIPTS <= time.monotonic():
+            _, connection, receipts = self._receipts.popleft()
+            due += receipts if connection == self._around.connection() else []
+        for start in range(0, len(due), _RECEIPTS_AT_ONCE):
+            self._around.later(partial(calls.store.collections.remove, due[start : start + _RECEIPTS_AT_ONCE]))
+
+    def _next_batch(self) -> list[Refused]:
+        batch: list[Refused] = []
+        size = 0
+        while self._refused and len(batch) < _BATCH and size < LARGEST:
+            refused = self._refused.popleft()
+            # The broker has taken back what this worker had not acknowledged when its connection was lost.
+            is_ours = (
+                refused.request.acknowledged or refused.delivery.call or refused.connection == self._around.connection()
+            )
+            if is_ours:
+                batch.append(refused)
+                size += len(refused.request.message.body)
+        return batch
+
+    def _arrival_of(self, calls: Calls, refused: Refused) -> tuple[Arrival, Call | None]:
+        """Also return the place that its sender took, if it has one."""
+        request, delivery, lane = refused.request, refused.delivery, refused.park.lane
+        raw, options = _raw_message_of(request), options_of(request.task)
+        own = ordering.place_in(raw.headers)
+        expected = order.expected_at(calls, lane, own.place) if own and own.lane == lane else None
+        if expected and (expected.expires or 0) > calls.now():
+            place = expected.place
+        elif lane.is_ordered:
+            place = order.next_place(calls, lane)
+        else:
+            place = new_place(self._time_of(calls, refused))
+        stamps = request.request_dict.get("stamps") or {}
+        call = Call(
+            State.WAITING,
+            lane,
+            place,
+            str(request.id),
+            request.type,
+            delivery.queue,
+            str(delivery.route),
+            retries=request.request_dict.get("retries") or 0,
+            expires=to_moment(request.expires) if request.expires else None,
+            names=tuple(
+                {name_of(str(request.id)), *(name for pair in stamps.items() for name in names_of_stamp(*pair))}
+            ),
+            notes={name: value for name, value in refused.park.notes.items() if value and name != "turn"},
+            has_marks=bool(options.unique or options.limits.debounce or options.on_conflict == "coalesce"),
+        )
+        return Arrival(call, raw, _fingerprint_of(refused)), expected
+
+    def _time_of(self, calls: Calls, refused: Refused) -> int:
+        """The estimate of the store's time wavers, and its clock may step back. Neither must reorder calls."""
+        offset = calls.now() - round(time.monotonic() * SECOND)
+        if offset > self._clock_offset + CLOCK_ERROR or not (self._backlogs or offset > self._clock_offset - SECOND):
+            self._clock_offset = offset
+        return self._clock_offset + round(refused.received_at * SECOND)
+
+    def _acknowledge(self, batch: list[Refused], receipts: list[Item]) -> None:
+        for refused in batch:
+            refused.request.acknowledge_parked()
+        self._receipts.append((time.monotonic(), min(refused.connection for refused in batch), receipts))
+
+    def _tidy_up(self, calls: Calls, parked: list[Call], places: list[Call]) -> None:
+        calls.finish(places)
+        for call in parked:
+            ending.pin_marks(calls, call)
+            # It may have been revoked on its way here, when there was nothing in the store to find.
+            if call.task_id in state.revoked:
+                self._around.end(call, "revoked")
+
+    def _announce(self, calls: Calls, lane: Lane, own: list[tuple[Refused, Call]], alarms: list[Item]) -> None:
+        """Have the lane reviewed, and send ``task_deferred`` for each call that does not start at once after all."""
+        first_wait = next((refused.park.wait for refused, _ in own if refused.park.wait), None)
+        if is_known := self.has_backlog(lane) and not lane.is_ordered:
+            self._backlogs[lane].waiting += len(own)
+        elif first_wait:
+            self._backlogs.setdefault(lane, _Backlog(first_wait))
+        self._around.note_parked(lane, alarms, at_once=not is_known)
+        backlog = self._backlogs.get(lane) or _Backlog(first_wait or Wait("order"))
+        if backlog.seen_at and time.monotonic() > backlog.counted_at + _RECOUNT_AFTER:
+            backlog.counted_at = time.monotonic()
+            self._around.later(lambda: self._recount(calls, lane, backlog))
+        for behind, (refused, call) in enumerate(reversed(own), 1):
+            if refused.park.wait or not self._around.has(call):
+                step = time_between_turns(options_of(refused.request.task).limits, None)
+                delay = (backlog.wait.delay + max(backlog.waiting - behind, 0) * step) / SECOND
+                self._send_deferred(refused.request, lane, refused.park.wait or backlog.wait, delay)
+
+    def _recount(self, calls: Calls, lane: Lane, backlog: _Backlog) -> None:
+        backlog.waiting = calls.store.collections.count(calls.in_lane(State.WAITING, lane))
+
+    def _send_deferred(self, request: Any, lane: Lane, wait: Wait, delay: float) -> None:
+        def send() -> None:
+            event: Event = deferral.announce(request.task, str(request.id), lane.keys[0], wait, delay)
+            if request.eventer and request.eventer.enabled:
+                self._around.on_consumer(lambda: request.send_event(event.kind, **event.fields))
+
+        self._around.on_the_side(send)
+
+    def _send_back(self, refused: Refused) -> None:
+        """Parking may have worked although it seemed to fail, so the next worker looks for its receipt."""
+        request, notes = refused.request, {**refused.park.notes, "receipt": _fingerprint_of(refused)}
+        message = _raw_message_of(request).with_headers({headers.NOTES: json.dumps(notes)})
+        try:
+            with confirming_connection(self._app) as connection:
+                connection.ensure_connection(max_retries=1)
+                message.publish(connection, ending.queue_named(self._app, refused.delivery.queue), CONFIRM_TIMEOUT)
+        except Exception as error:
+            problem = f"Cannot defer {request.type}: {error!r}"
+            logs.log_trouble(f"defer {request.type}", logging.WARNING, "defer_failed", problem, task=request.type)
+            self._around.later(lambda: self.add(refused), delay=1)
+        else:
+            self._around.on_consumer(request.acknowledge_parked)
+
+
+def _raw_message_of(request: Any) -> RawMessage:
+    return getattr(request.message, "raw", None) or RawMessage.of(request.message)
+
+
+def _fingerprint_of(refused: Refused) -> str:
+    call = refused.delivery.call
+    return call.id if call else _raw_message_of(refused.request).fingerprint(refused.delivery.queue)
