@@ -19,8 +19,9 @@ from celery_dblock.stores.memory import MemoryBackend
 from celery_dblock.tasks.options import options_of
 from celery_dblock.util.threads import heartbeat
 from celery_dblock.util.units import LONGEST, SECOND, Duration, brief, parse_duration
+from celery_dblock.worker.stand_in import SentCall, StandInWorker
 
-__all__ = ["LockTester", "dblock"]
+__all__ = ["LockTester", "SentCall", "dblock"]
 
 
 class _StoppedClockBackend(MemoryBackend):
@@ -62,9 +63,24 @@ class LockTester:
 
     def __init__(self) -> None:
         self._backend = _StoppedClockBackend()
+        self._worker = StandInWorker()
+
+    def send(self, task: Any, /, *args: Any, **kwargs: Any) -> SentCall:
+        """Handle a call as a worker would. If it must wait, it is parked, and runs during a later `advance`.
+
+        Args:
+            task: A locked task.
+            args, kwargs: The arguments of the call.
+
+        Example::
+
+            call = dblock.send(sync, "acme")
+            assert not call.has_waited and call.get() == "acme"
+        """
+        return self._worker.send(_locked(task), args, kwargs)
 
     def advance(self, duration: Duration) -> None:
-        """Move the store's clock forward.
+        """Move the store's clock forward, and run each call from `send` at the moment when its turn comes.
 
         Args:
             duration: Seconds, a timedelta, or text such as "10m".
@@ -74,7 +90,10 @@ class LockTester:
             dblock.advance("10m")
         """
         length = checked(f"advance({brief(duration)})", duration, lambda value: parse_duration(value, least=0))
-        self._backend.sleep(length / SECOND)
+        until = self._backend.time + length
+        while (due := self._worker.run_due_calls()) is not None and due <= until:
+            self._backend.sleep(max(due - self._backend.time, 1) / SECOND)
+        self._backend.sleep(max(until - self._backend.time, 0) / SECOND)
 
     @contextmanager
     def hold(self, task: Any, /, *args: Any, **kwargs: Any) -> Iterator[Lease]:
@@ -89,10 +108,7 @@ class LockTester:
             with dblock.hold(sync, "acme"):
                 assert sync.lock_status("acme").holders
         """
-        if not hasattr(task, "lock_status"):
-            raise ConfigurationError(f"{task!r} takes no lock: give it base=SingletonTask or base=ThrottledTask")
-        # What ``@app.task`` returns is a proxy, but its methods are bound to the task itself.
-        options, task_id = options_of(task.lock_status.__self__), f"held-{random_id()}"
+        options, task_id = options_of(_locked(task)), f"held-{random_id()}"
         key, limits = options.keys(args, kwargs), Limits(concurrency=options.limits.concurrency, ttl=LONGEST)
         attempt = Attempt(limits, "drop", task_id, task_id, counts_as_start=False)
         if not isinstance(answer := acquire(connect.store_for(task.app), key, attempt, task), LeaseKeeper):
@@ -101,6 +117,13 @@ class LockTester:
             yield Lease(answer)
         finally:
             answer.release(Outcome.RESULT)
+
+
+def _locked(task: Any) -> Any:
+    if not hasattr(task, "lock_status"):
+        raise ConfigurationError(f"{task!r} takes no lock: give it base=SingletonTask or base=ThrottledTask")
+    # What ``@app.task`` returns is a proxy, but its methods are bound to the task itself.
+    return task.lock_status.__self__
 
 
 @pytest.fixture

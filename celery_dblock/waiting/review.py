@@ -218,7 +218,7 @@ class _Review:
                 return known
             own = self._alarm(due).item(self._store)
             self._store.collections.add(own)
-        self._store.collections.remove([item for item in self._rung if not own or item.position != own.position])
+        self._store.collections.remove(self._rung)
         return Alarm.of(own).due if own else None
 
     def _will_do(self, known: int, due: int) -> bool:
@@ -228,7 +228,9 @@ class _Review:
     def _alarm(self, due: int) -> Alarm:
         task = self._first.task if self._first and self._worker.serves(self._route) else None
         limits = task and digest_of(self._worker.limits_of(task))
-        return Alarm.at(due, self._route, self._lane.name)._replace(set_at=self._now, task=task, limits=limits)
+        route, lane = self._route, self._lane.name
+        alarm = Alarm.at(due, route, lane) if due > self._now else Alarm.at_once(self._store, route, lane)
+        return alarm._replace(due=due, set_at=self._now, task=task, limits=limits)
 
     def _has_changed(self) -> bool:
         before = {call.place for call in (*self._waiting, *self._taken)}

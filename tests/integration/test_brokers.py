@@ -1,14 +1,13 @@
 """Messages that a broker hands back, and a broker that blocks its publishers."""
 
 import signal
-import sys
 
 import pytest
 
 from celery_dblock import TaskDropped, lock
 from tests.support.processes import wait_for
 from tests.support.project import in_processes, job
-from tests.support.servers import RabbitMQ, Server
+from tests.support.servers import Moto, RabbitMQ
 
 LATE = {"lock_key": [], "lock_on_conflict": "drop", "acks_late": True}
 NAMES = ["early", "late", "retrying"]
@@ -27,11 +26,6 @@ def test_a_duplicate_that_was_prefetched_at_a_warm_restart_is_dropped(broker, pr
     p.worker()
     with pytest.raises(TaskDropped):
         duplicate.get(timeout=60)
-
-
-class Moto(Server):
-    def command(self):
-        return [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", self.port]
 
 
 @pytest.mark.parametrize("on_store_error", ["defer", "run"])
@@ -58,7 +52,7 @@ def test_under_an_alarm_no_wait_for_a_confirm_is_endless_and_each_call_runs_once
     p = project(tasks + impatient, broker=rabbitmq.new_url())
     with lock("early", app=p.app), lock("late", app=p.app):
         results = [p.early.delay(), p.late.delay(), p.retrying.delay(fail=1)]
-        wait_for(lambda: queued(p) == len(results))
+        wait_for(lambda: p.queued(p.name) == len(results))
         rabbitmq.control("set_vm_memory_high_watermark", 0)
         wait_for(lambda: "memory resource limit alarm set" in rabbitmq.logs())
         worker = p.worker(concurrency=3)
@@ -68,10 +62,5 @@ def test_under_an_alarm_no_wait_for_a_confirm_is_endless_and_each_call_runs_once
         p.wait("end", task=name)
     rabbitmq.control("set_vm_memory_high_watermark", 0.9)
     assert [result.get(timeout=60) for result in results] == [None] * 3
-    wait_for(lambda: not queued(p) and not any(p.app.control.inspect(limit=1, timeout=60).scheduled().values()))
+    wait_for(lambda: not p.queued(p.name) and not any(p.app.control.inspect(limit=1, timeout=60).scheduled().values()))
     assert [len(p.notes("start", task=name)) for name in NAMES] == [1, 1, 2]
-
-
-def queued(p):
-    with p.app.connection_for_read() as connection:
-        return connection.default_channel.queue_declare(p.name, passive=True).message_count

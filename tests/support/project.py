@@ -115,6 +115,11 @@ class Project(contextlib.AbstractContextManager):
         options = {"cwd": self.folder, "env": self.env | (env or {}), "timeout": 120}
         return subprocess.run(command, input=stdin, capture_output=True, text=True, **options)
 
+    def queued(self, queue):
+        """Count the messages in a queue that no worker has."""
+        with self.app.connection_for_read() as connection:
+            return connection.default_channel.queue_declare(queue, passive=True).message_count
+
     def notes(self, event, **wanted):
         return [note for note in self.journal.read() if (wanted | {"event": event}).items() <= note.items()]
 

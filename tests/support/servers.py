@@ -8,6 +8,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from urllib.parse import quote
@@ -288,6 +289,11 @@ class RabbitMQ(Server):
         super().__exit__()
         if hasattr(self, "epmd"):
             self.epmd.kill()
+
+
+class Moto(Server):
+    def command(self):
+        return [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", self.port]
 
 
 KINDS = {
