@@ -215,7 +215,7 @@ class Execution:
                 return answer
             if not isinstance(answer, Wait | StoreUnavailable):
                 return answer
-            notes.update(headers.notes_of(attempt, notes.get("outages", 0)))
+            notes = headers.notes_of(attempt, notes)
             deferral.defer(task, key, answer, notes, is_lock=True)
 
     def _mind_earlier_result(self, key: str, attempt: Attempt, refusal: Discard | Drop) -> Refusal | None:

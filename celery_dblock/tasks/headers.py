@@ -87,8 +87,12 @@ def _arrival(task: CeleryTask, request: Context, notes: Notes) -> Arrival:
     return Arrival.REDELIVERED if task.acks_late and was_redelivered(request) else Arrival.FIRST
 
 
-def notes_of(attempt: Attempt, outages: int) -> Notes:
-    return Notes(resumed=attempt.is_repeat, noted=attempt.joined_burst, turn=attempt.turn, outages=outages)
+def notes_of(attempt: Attempt, earlier: Notes) -> Notes:
+    notes = Notes(resumed=attempt.is_repeat, noted=attempt.joined_burst, turn=attempt.turn)
+    notes["outages"] = earlier.get("outages", 0)
+    if "receipt" in earlier:
+        notes["receipt"] = earlier["receipt"]
+    return notes
 
 
 def unnest(message_headers: dict[str, Any]) -> None:

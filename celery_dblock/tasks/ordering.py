@@ -20,7 +20,7 @@ from celery_dblock.util.broker import Unconfirmed
 from celery_dblock.util.units import SECOND
 from celery_dblock.waiting import order
 from celery_dblock.waiting.calls import Calls
-from celery_dblock.waiting.model import Lane, is_place, passed_on
+from celery_dblock.waiting.model import Call, Lane, is_place, passed_on
 
 _OPTIONS_OF_A_STEP = ("chain", "chord", "group_id", "parent_id", "reply_to")
 """Celery gives one of these to each step of a workflow."""
@@ -65,13 +65,17 @@ def send_in_order(
     else:
         own = Place(lane, order.next_place(calls, lane))
     try:
-        _expect(task, own, given["task_id"], patience, must_be_sent=earlier is not None)
-        return send(**{**given, "headers": {**given_headers, headers.PLACE: own.header}})
+        expected = _expect(task, own, given["task_id"], patience, must_be_sent=earlier is not None)
+        result = send(**{**given, "headers": {**given_headers, headers.PLACE: own.header}})
     except Unconfirmed:
         raise
     except BaseException:
         give_up(task, own)
         raise
+    if earlier:
+        with contextlib.suppress(StoreUnavailable):
+            calls.change(expected, expected._replace(is_sent=True))
+    return result
 
 
 def acquire_from_broker(task: CeleryTask, key: str, attempt: Attempt) -> Answer:
@@ -109,12 +113,11 @@ def _takes_its_place_later(given: Mapping[str, Any]) -> bool:
     return is_a_step or bool(given.get("eta") or given.get("countdown")) or SLOT in (given.get("headers") or {})
 
 
-def _expect(task: CeleryTask, own: Place, task_id: str, patience: int, must_be_sent: bool) -> None:
+def _expect(task: CeleryTask, own: Place, task_id: str, patience: int, must_be_sent: bool) -> Call:
     """A retry that cannot be sent ends its call, and one without a place would be passed. So it outwaits an outage."""
     while True:
         try:
-            order.expect(Calls(store_for(task.app)), *own, task_id, task.name, patience)
-            return
+            return order.expect(Calls(store_for(task.app)), *own, task_id, task.name, patience)
         except StoreUnavailable:
             if not must_be_sent:
                 raise

@@ -47,7 +47,7 @@ def admit(task: CeleryTask, key: str, attempt: Attempt, notes: headers.Notes) ->
         if not options_of(task).is_ordered:
             return acquire(store, key, attempt, task)
         if parking:
-            raise Ignore(Park(Lane.named(parking.lane), None, dict(headers.notes_of(attempt, 0))))
+            raise Ignore(Park(Lane.named(parking.lane), None, dict(headers.notes_of(attempt, {}))))
         return ordering.acquire_from_broker(task, key, attempt)
     except StoreUnavailable as error:
         return error

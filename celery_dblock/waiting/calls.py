@@ -21,7 +21,7 @@ from celery_dblock.stores.store import Store
 from celery_dblock.util.text import digest
 from celery_dblock.util.units import DAY
 from celery_dblock.waiting.messages import RawMessage
-from celery_dblock.waiting.model import Call, Lane, State, whole_broker
+from celery_dblock.waiting.model import Call, Lane, State, passed_on, whole_broker
 
 _KEEP_RECEIPT = 2 * DAY
 """This is longer than a broker takes to hand back the messages of a dead worker."""
@@ -110,8 +110,21 @@ class Calls:
     def hand_back(self, call: Call, owner: str, **changes: object) -> None:
         """Let a call wait in its old place, if it is still offered to that owner or taken by it."""
         while (found := self.find(call.lane, call.place)) and found.owner == owner:
-            if self.change(found, found._replace(state=State.WAITING, owner=None, ending=None, **changes)):  # type: ignore[arg-type]
+            if found.state is State.TAKEN and self._has_gone_on(found):
+                self.finish([found])
+            elif self.change(found, found._replace(state=State.WAITING, owner=None, ending=None, **changes)):  # type: ignore[arg-type]
                 return
+
+    def _has_gone_on(self, call: Call) -> bool:
+        """Whether an ordered run has sent its retry or replacement. Running it again would send a second, out of order.
+
+        If it only got as far as passing its place on, no message will come for that place, which is freed here.
+        """
+        following = self.find(call.lane, passed_on(call.place), list(State)) if call.lane.is_ordered else None
+        if following and following.state is State.EXPECTED and not following.is_sent:
+            self.finish([following])
+            return False
+        return following is not None
 
     def finish(self, calls: Sequence[Call]) -> None:
         """Remove calls for good. Whoever read one as expected removes only its place, and not the call that came."""

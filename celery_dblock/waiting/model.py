@@ -107,6 +107,8 @@ class Call(NamedTuple):
     """Whether it waits again if the lease ends. That is so where a broker would hand it back."""
     ending: str | None = None
     """Why it was taken, if that was to end it: "revoked", "expired" or "purged"."""
+    is_sent: bool = False
+    """For an expected retry or replacement, whether the broker is known to have its message."""
 
     @property
     def id(self) -> str:

@@ -127,7 +127,7 @@ class _Review:
             if call.ending:
                 self._end(call, call.ending)
             elif call.returns:
-                self._calls.change(call, call._replace(state=State.WAITING, owner=None, is_redelivered=True))
+                self._calls.hand_back(call, str(call.owner), is_redelivered=True)
             else:
                 over.append(call)
         self._calls.finish(over)

@@ -173,7 +173,10 @@ class Intake(bootsteps.StartStopStep):
         if not (self.dispatcher and self._consumer.hub and delivery and delivery.route and locking_class(request.task)):
             return None
         options, parker = options_of(request.task), self.dispatcher.parker
-        may_wait = parker.knows_backlogs and options.on_conflict == "defer" and not options.limits.debounce
+        is_simple = options.on_conflict == "defer" and not (
+            options.limits.debounce or request.request_dict.get("retries")
+        )
+        may_wait = is_simple and parker.knows_backlogs
         if not (options.is_ordered or may_wait) or delivery.fingerprint or not _is_new(request):
             return None
         # If the key cannot be made, the task's process fails the call.
@@ -191,9 +194,9 @@ class Intake(bootsteps.StartStopStep):
 
 
 def _is_new(request: Any) -> bool:
-    """Whether a request is no retry, slot or deferred call, and is sure not to have been revoked."""
+    """Whether a request is no slot or deferred call, and is sure not to have been revoked."""
     message = request.request_dict
-    if message.get("retries") or request.id in state.revoked or (message.get("stamps") and state.revoked_stamps):
+    if request.id in state.revoked or (message.get("stamps") and state.revoked_stamps):
         return False
     return all(name in (headers.PLACE, headers.SERIALIZER) for name in message if name.startswith("dblock_"))
 

@@ -13,20 +13,27 @@ LIMITS = {
     "merged": (1, None, None),
     "hurried": (1, None, None),
     "crowded": (40, None, None),
+    "ordered": (1, None, None),
+    "relay": (1, None, None),
 }
 
-# These two have a worker each, on a queue of their name. It is never stopped, and it waits longer for the store.
+# These have a worker each, on a queue of their name. It is never stopped, and it waits longer for the store.
 OWN_WORKERS = {"hurried": {"concurrency": 2}, "crowded": {"pool": "gevent", "concurrency": 200}}
+OWN_WORKERS["relay"] = {"concurrency": 2}
+
+RELAY_TTL = 60
+"""A wake-up that is lost leaves a lock idle until its lease would have ended. This makes that plain to see."""
+
 SOFT_TIME_LIMIT = 4
 
 SOURCE = (
-    f"SOFT_TIME_LIMIT = {SOFT_TIME_LIMIT}"
+    f"SOFT_TIME_LIMIT, RELAY_TTL = {SOFT_TIME_LIMIT}, {RELAY_TTL}"
     + """
 from celery.exceptions import SoftTimeLimitExceeded
 from celery_dblock import SingletonTask, ThrottledTask
 
 app.conf.dblock_timeout = int(os.environ.get("STORE_TIMEOUT", 2))
-app.conf.task_routes = {name: {"queue": f"{app.main}-{name}"} for name in ("hurried", "crowded")}
+app.conf.task_routes = {name: {"queue": f"{app.main}-{name}"} for name in ("hurried", "crowded", "relay")}
 
 def work(self, key, seconds, fails):
     about = {"run": os.urandom(6).hex(), "task": self.name, "id": self.request.id, "key": key}
@@ -54,12 +61,18 @@ for name, options in {
     "merged": dict(base=SingletonTask, lock_on_conflict="coalesce"),
     "hurried": dict(base=SingletonTask, lock_on_conflict="defer", soft_time_limit=SOFT_TIME_LIMIT),
     "crowded": dict(base=ThrottledTask, lock_concurrency=40, lock_ttl=30, lock_on_store_error="run"),
+    "ordered": dict(base=SingletonTask, lock_ordered=True),
+    "relay": dict(base=SingletonTask, lock_on_conflict="defer", lock_ttl=RELAY_TTL),
 }.items():
     app.task(work, name=name, bind=True, lock_key="key", shared=False, **options)
 
 @app.task(name="tick", bind=True, shared=False)
 def tick(self):
     journal.note("slot", slot=self.request.headers["dblock_slot"], id=self.request.id)
+
+@app.task(name="bystander", bind=True, shared=False)
+def bystander(self):
+    journal.note("bystander", id=self.request.id)
 
 app.conf.beat_schedule["tick"] = {"task": "tick", "schedule": 1, "options": {"dblock_catchup": "all"}}
 """
@@ -80,3 +93,20 @@ lease.Lease.token = property(lambda self: self._keeper.holder.token // 10**6 * 1
 ledger._starting_point = lambda record, entry: max(record.cursor - 10**6 * (os.urandom(1)[0] < 100), 1)
 """
 """Takes out the limits, the tokens' order and the slots' bookkeeping, for the checker to notice."""
+
+LOST_WAKE_UP = """
+from celery_dblock.locks import alarms
+
+alarms.wake = lambda *_: None
+"""
+"""A release no longer wakes the lane that waits for it."""
+
+SLEEPING_WAITERS = """
+from celery_dblock.tasks import parking
+from celery_dblock.worker.intake import Intake
+
+park = parking.wait_in_store
+parking.wait_in_store = lambda *arguments: time.sleep(3) or park(*arguments)
+Intake._sure_to_wait = lambda *_: None
+"""
+"""A call that must wait keeps its pool slot for a while."""

@@ -7,6 +7,19 @@ from datetime import datetime
 
 from tests.chaos.app import LIMITS, TTL
 
+LONGEST_IDLE = 10
+"""For how many seconds a free lock, or a call that needs none, may be left waiting. It allows for a busy machine."""
+
+
+@dataclass
+class Relay:
+    """Some calls that were parked behind a holder, on a worker that had nothing else to do."""
+
+    calls: list
+    bystander_waited: float
+    """How long a plain task took to start, which was sent behind them."""
+    released: float
+
 
 @dataclass
 class History:
@@ -22,6 +35,11 @@ class History:
     """When a rate was seen to stand still after a step back."""
     exited: list = field(default_factory=list)
     faults: list = field(default_factory=list)
+    ordered: list = field(default_factory=list)
+    """The ids of the ordered calls, as they were sent."""
+    relays: list = field(default_factory=list)
+    left_behind: list = field(default_factory=list)
+    """The keys that still had parked calls at the end."""
 
     def of(self, event):
         return [note for note in self.notes if note["event"] == event]
@@ -77,6 +95,8 @@ def broken_promises(history):
         pairs = zip(starts, starts[rate:], strict=False) if rate else ()
         found["rate"] += [(a, b) for a, b in pairs if history.time_between(a, b) <= 1]
 
+    found |= _broken_by_waiting(history, by_lock)
+
     calls_of = defaultdict(set)
     for note in history.of("slot"):
         calls_of[datetime.fromisoformat(note["slot"])].add(note["id"])
@@ -91,6 +111,27 @@ def broken_promises(history):
     if len(held_until) <= len(history.of("start")) / 2 or not calls_of:
         found["too little evidence"] = [f"{len(held_until)} runs held a lease, and {len(calls_of)} slots ran"]
     return {promise: evidence for promise, evidence in found.items() if evidence}
+
+
+def _broken_by_waiting(history, by_lock):
+    found = defaultdict(list, {"calls left in the store": history.left_behind})
+    first_starts = {start["id"]: start for start in reversed(history.of("start"))}
+    ends = {note["run"]: note["at"] for note in history.of("end")}
+    for relay in history.relays:
+        if relay.bystander_waited > LONGEST_IDLE:
+            found["a parked call held up another"].append(relay)
+        starts = sorted((first_starts[call] for call in relay.calls if call in first_starts), key=lambda s: s["at"])
+        frees = [relay.released, *(ends.get(start["run"], start["at"]) for start in starts)]
+        if any(start["at"] - free > LONGEST_IDLE for free, start in zip(frees, starts, strict=False)):
+            found["a lock stood idle"].append(relay)
+        if [start["id"] for start in starts] != [call for call in relay.calls if call in first_starts]:
+            found["a parked call was passed"].append(relay)
+    place_of = {call: place for place, call in enumerate(history.ordered)}
+    for starts in (starts for (task, _), starts in by_lock.items() if task == "ordered"):
+        # A run that outlives its lease may overlap others, and so may its repeat. First starts always keep the order.
+        firsts = [start for start in starts if start is first_starts[start["id"]] and start["id"] in place_of]
+        found["order"] += [(a, b) for a, b in itertools.pairwise(firsts) if place_of[a["id"]] > place_of[b["id"]]]
+    return found
 
 
 def slot_gaps(history):

@@ -7,7 +7,9 @@ import time
 
 import psutil
 
-from tests.chaos.app import OWN_WORKERS, TTL
+from celery_dblock import Locks, StoreUnavailable, lock
+from tests.chaos.app import OWN_WORKERS, RELAY_TTL, TTL
+from tests.chaos.checker import LONGEST_IDLE, Relay
 from tests.support.processes import wait_for
 from tests.support.proxy import WRITE
 from tests.support.servers import Redis
@@ -24,7 +26,7 @@ class Faults:
         self.workers = project.workers(2, concurrency=3)
         self.beats = project.beats(2)
         self.all = [self.kill_worker, self.kill_child, self.kill_beat, self.pause_worker, self.pause_beat]
-        self.all += [self.restart_worker, self.crowd]
+        self.all += [self.restart_worker, self.crowd, self.relay]
         self.all += [self.cut, self.silence, self.lose_replies, self.restart_store] if link else [self.lock_file]
         self.all += [self.clock_ahead, self.clock_back] if clock else []
 
@@ -32,6 +34,13 @@ class Faults:
         sent, result = time.time(), self.project.app.send_task(name, arguments)
         self.history.sent[result.id] = sent
         return result
+
+    def send_in_order(self, *arguments):
+        """Only one thread calls this, so the order of the calls is known."""
+        with contextlib.suppress(StoreUnavailable):
+            sent, result = time.time(), self.project.app.tasks["ordered"].delay(*arguments)
+            self.history.sent[result.id] = sent
+            self.history.ordered.append(result.id)
 
     def _pause(self):
         time.sleep(self.random.uniform(TTL + 0.5, TTL + 3))
@@ -53,6 +62,21 @@ class Faults:
         """Far more calls at once than a gevent worker has connections, on a store that works."""
         for result in [self.send("crowded", 0, 0.2, False) for _ in range(200)]:
             wait_for(result.ready, "the crowd to pass", timeout=150)
+
+    def relay(self):
+        """This is no fault. It parks calls behind a holder on an idle worker, to see how promptly they are served."""
+        app, key = self.project.app, len(self.history.relays)
+        with lock(f"relay:{key}", app=app, ttl=RELAY_TTL, wait=60):
+            results = [self.send("relay", key, 0.02, False) for _ in range(12)]
+            sent, bystander = time.monotonic(), app.send_task("bystander", queue=f"{self.project.name}-relay")
+            passed = self.project.wait("bystander", id=bystander.id)[0]["at"]
+            wait_for(lambda: Locks(app).status(f"relay:{key}").waiting == len(results), "the backlog to be parked")
+            # Let the worker finish looking at the lane, so that only the release can wake it.
+            time.sleep(1.5)
+        self.history.relays.append(Relay([result.id for result in results], passed - sent, time.monotonic()))
+        deadline = time.monotonic() + 2 * LONGEST_IDLE
+        while not results[-1].ready() and time.monotonic() < deadline:
+            time.sleep(0.1)
 
     def kill_child(self):
         # One that is at work: Celery's pool can hang when an idle child dies holding the pool's own lock.

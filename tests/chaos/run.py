@@ -5,6 +5,7 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from celery_dblock import Locks
 from tests.chaos import app
 from tests.chaos.checker import History, slot_gaps
 from tests.chaos.faults import Faults
@@ -16,7 +17,8 @@ from tests.support.servers import KINDS
 _TIME_TO_REST = 150
 
 
-def run(servers, kind, seconds, seed, broken=False):
+def run(servers, kind, seconds, seed, broken=None):
+    """`broken` is source that breaks the library in the workers and beats. They are then spared all faults."""
     with contextlib.ExitStack() as stack:
         server = KINDS[kind]()
         # SQLite has no clock but its host's.
@@ -24,10 +26,10 @@ def run(servers, kind, seconds, seed, broken=False):
         url = stack.enter_context(server).new_url()
         link = None if kind == "sqlite" else stack.enter_context(Proxy(url))
         settings = {"task_acks_late": True, "task_reject_on_worker_lost": True, "dblock_ttl": app.TTL}
-        settings |= {"dblock_max_delay": 5, "worker_lost_wait": 1}
+        settings |= {"dblock_max_delay": 5, "worker_lost_wait": 1, "dblock_wait_in": "store"}
         if kind == "mysql":
             settings["dblock_backend_options"] = {"connect_args": {"ssl_disabled": True}}
-        source = app.SOURCE + (in_processes(app.BROKEN) if broken else "")
+        source = app.SOURCE + (in_processes(broken) if broken else "")
         places = (link.url if link else url, servers.url("rabbitmq"), servers.url("redis"))
         project = stack.enter_context(Project(source, *places, **settings))
         project.app.finalize()
@@ -37,6 +39,7 @@ def run(servers, kind, seconds, seed, broken=False):
         until = time.monotonic() + seconds
         with ThreadPoolExecutor() as threads:
             sending = threads.submit(_send_calls, faults, random.Random(seed), until)
+            faults.relay()
             while time.monotonic() < until and not broken:
                 for fault in faults.random.sample(faults.all, len(faults.all)):
                     if time.monotonic() < until:
@@ -52,13 +55,17 @@ def run(servers, kind, seconds, seed, broken=False):
 
 def _send_calls(faults, generator, until):
     while time.monotonic() < until:
-        name = generator.choice([name for name in app.LIMITS if name != "crowded"])
+        name = generator.choice([name for name in app.LIMITS if name not in ("crowded", "relay")])
         # A few runs outlast their lease, or their soft time limit.
         long = app.SOFT_TIME_LIMIT * 1.5 if name == "hurried" else app.TTL * 1.5
         seconds = long if generator.random() < 0.02 else generator.uniform(0.02, 0.3)
-        arguments = [generator.randrange(2) if name in ("mutex", "merged") else 0, seconds, generator.random() < 0.1]
+        arguments = [
+            generator.randrange(2) if name in ("mutex", "merged", "ordered") else 0,
+            seconds,
+            generator.random() < 0.1,
+        ]
         for _ in range(generator.choice([1, 1, 1, 6])):
-            faults.send(name, *arguments)
+            faults.send_in_order(*arguments) if name == "ordered" else faults.send(name, *arguments)
         time.sleep(generator.uniform(0, 0.6))
 
 
@@ -79,4 +86,5 @@ def _come_to_rest(project, history):
         (call, states[call], [line for line in lines if call in line][-12:]) for call in history.unfinished
     ]
     history.failed = [repr(project.app.AsyncResult(call).result) for call in states if states[call] == "FAILURE"]
+    history.left_behind = [lock.key for lock in Locks(project.app).list() if lock.waiting]
     history.dropped = [call for call in states if states[call] == "REVOKED"]

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.chaos.checker import History, broken_promises
+from tests.chaos import app
+from tests.chaos.checker import History, Relay, broken_promises
 from tests.chaos.run import run
 
 
@@ -15,8 +16,21 @@ def test_a_short_fault_run_breaks_no_promise(kind, servers):
 
 
 def test_the_checker_catches_broken_locks(servers):
-    history = run(servers, "sqlite", seconds=12, seed=1, broken=True)
+    history = run(servers, "sqlite", seconds=12, seed=1, broken=app.BROKEN)
     assert set(broken_promises(history)) >= {"concurrency", "tokens", "interval", "rate", "slot doubled"}
+
+
+def test_the_checker_catches_a_lost_wake_up(servers):
+    history = run(servers, "sqlite", seconds=5, seed=1, broken=app.LOST_WAKE_UP + app.SLEEPING_WAITERS)
+    assert set(broken_promises(history)) >= {"a lock stood idle", "a parked call held up another"}
+
+
+def test_the_checker_catches_calls_that_start_out_of_their_order():
+    start = {"event": "start", "task": "ordered", "key": 0, "retries": 0, "wall": 100}
+    starts = [start | {"id": call, "run": call, "token": 10**8 + at, "at": at} for at, call in enumerate("ba")]
+    waiting = {"ordered": ["a", "b"], "relays": [Relay(["a", "b"], 0, 0)], "left_behind": ["key"]}
+    found = broken_promises(History(starts, sent={"a": 100, "b": 100}, **waiting))
+    assert set(found) == {"order", "a parked call was passed", "calls left in the store", "too little evidence"}
 
 
 def test_the_checker_catches_what_went_missing():

@@ -6,12 +6,13 @@ import signal
 
 import pytest
 
-from celery_dblock import TaskDropped
+from celery_dblock import Locks, TaskDropped, lock
 from celery_dblock.util.units import SECOND
 from tests.compat.released import python_path
 from tests.support.beats import FAULTS, assert_each_slot_runs_once, every, inject
 from tests.support.processes import wait_for
 from tests.support.project import ROOT, in_processes, job
+from tests.support.waiting import is_tidy
 
 BY_KEY = {"lock_key": "key", "lock_on_conflict": "drop"}
 SAY_WHICH_CODE = in_processes("""
@@ -108,11 +109,42 @@ def test_a_call_that_one_release_deferred_is_run_by_the_other(p, key, one, other
     p.fleet[one].wait_for_log(f"[{waiting.id}] deferred")
     tell(one, p.app.control.cancel_consumer)
     tell(other, p.app.control.add_consumer)
+    if other == "old":
+        # This is a downgrade, and the first release does not look for parked calls.
+        assert p.celery("dblock", "requeue").stdout == "Sent 1 call(s) to the broker.\n"
     p.fleet[other].wait_for_log(f"[{waiting.id}] deferred")
     p.journal.open(key)
     assert (running.get(timeout=60), waiting.get(timeout=60)) == (None, "waited")
     p.fleet[other].wait_for_log(f"[{waiting.id}] succeeded")
     assert p.most_at_once(key=key) == 1
+
+
+def test_a_half_upgraded_fleet_drains_one_backlog_from_the_broker_and_the_store(p, key):
+    """A worker of the first release wakes no lane. One that waited for the end of its lease would take a minute."""
+    running = hold(p, p.waiting, key, "old")
+    results = [p.waiting.apply_async([key, 0.02], queue=queue) for queue in ["new", "old"] * 15]
+    wait_for(lambda: p.waiting.lock_status(key).waiting == 15)
+    p.journal.open(key)
+    for result in [running, *results]:
+        result.get(timeout=45)
+    assert (len(p.notes("start", key=key)), p.most_at_once(key=key)) == (31, 1)
+
+
+def test_after_requeue_the_first_release_runs_every_parked_call_with_its_workflow(project, released):
+    p = project(SOURCE, store="mysql", broker="rabbitmq", accept_content=["json", "pickle"])
+    new = p.worker()
+    with lock("waiting:a", app=p.app), lock("waiting:b", app=p.app):
+        results = [p.waiting.delay("ab"[number % 2], value=number) for number in range(20)]
+        first = p.waiting.si("a").set(serializer="pickle", compression="zlib")
+        results.append((first | p.waiting.si("b", value=20)).delay())
+        wait_for(lambda: len(Locks(p.app).waiting("waiting:*")) == 21)
+        new.popen.terminate()
+        new.popen.wait(60)
+    assert Locks(p.app).requeue() == 21
+    old = p.worker(env=python_path(released, p.folder))
+    assert f"Running {released}/celery_dblock" in old.log
+    assert [result.get(timeout=60) for result in results] == list(range(21))
+    assert (len(p.notes("start")), is_tidy(p.app)) == (22, True)
 
 
 @each_way

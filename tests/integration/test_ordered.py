@@ -8,19 +8,21 @@ from celery.exceptions import TaskRevokedError
 
 from celery_dblock import Locks, lock
 from tests.support.processes import wait_for
-from tests.support.project import job
+from tests.support.project import in_processes, job
 from tests.support.waiting import COUNT_DEFERRALS, is_tidy, parked, started
 
 ORDERED = {"lock_key": "key", "lock_ordered": True}
 
 MORE = """
-@app.task(base=SingletonTask, name="slow_retry", bind=True, shared=False, lock_name="job", lock_key="key", lock_ordered=True)
+IN_ONE_ORDER = {"lock_name": "job", "lock_key": "key", "lock_ordered": True}
+
+@app.task(base=SingletonTask, name="slow_retry", bind=True, shared=False, **IN_ONE_ORDER)
 def slow_retry(self, key, countdown=2):
     journal.work(self, key, 0, None, f"attempt {self.request.retries}", 0)
     if not self.request.retries:
         raise self.retry(countdown=countdown)
 
-@app.task(base=SingletonTask, name="replaced", bind=True, shared=False, lock_name="job", lock_key="key", lock_ordered=True)
+@app.task(base=SingletonTask, name="replaced", bind=True, shared=False, **IN_ONE_ORDER)
 def replaced(self, key):
     journal.work(self, key, 0, None, "original", 0)
     raise self.replace(job.si(key, value="replacement").set(countdown=1))
@@ -30,7 +32,7 @@ def replaced(self, key):
 @pytest.mark.timeout(420)
 @pytest.mark.parametrize(("store", "count"), [("redis", 1000), ("mysql", 300), ("postgresql", 300)])
 def test_calls_on_twenty_keys_start_in_order_despite_retries_and_a_kill(project, store, count):
-    p = project(job(acks_late=True, lock_ttl=3, **ORDERED), store, "rabbitmq")
+    p = project(job(acks_late=True, lock_ttl=3, **ORDERED), store, "rabbitmq", dblock_wait_in="store")
     doomed, _ = p.workers(2)
     generator, results = random.Random(1), []
     for number in range(count):
@@ -126,5 +128,24 @@ def test_requeued_calls_keep_their_order_and_purged_ones_free_the_lane(p, key):
         parked(p, 20, f"job:{key}")
         assert Locks(p.app).requeue(f"job:{key}") == 20
     finish(*results)
-    pytest.raises(TaskRevokedError, purged.get, timeout=60)
+    with pytest.raises(TaskRevokedError):
+        purged.get(timeout=60)
     assert started(p, key=key) == list(range(20))
+
+
+@pytest.mark.parametrize("moment", ["before_task_publish", "task_retry"])
+def test_a_run_that_is_killed_around_sending_its_retry_leaves_one_retry_in_its_place(project, moment):
+    dying = in_processes(f"""
+        @signals.{moment}.connect
+        def die(**_):
+            if os.environ.get("DIES"):
+                os.killpg(0, signal.SIGKILL)
+    """)
+    p = project(job(**ORDERED) + MORE + dying, "sqlite", "rabbitmq", task_acks_late=True, dblock_ttl=2)
+    results = [p.slow_retry.delay("key", countdown=6), p.job.delay("key", value="last")]
+    doomed = p.start_worker(env={"DIES": "1"})
+    wait_for(lambda: not doomed.is_alive)
+    p.worker()
+    finish(*results)
+    again = ["attempt 0"] if moment == "before_task_publish" else []
+    assert started(p) == ["attempt 0", *again, "attempt 1", "last"]

@@ -1,12 +1,21 @@
 """Calls that wait in the store, on real workers. The rules themselves are tested in tests/unit/test_lanes.py."""
 
+import json
+import os
+import time
+from datetime import datetime, timedelta, timezone
+
 import pytest
+from celery import chord
+from celery.exceptions import ChordError, TaskRevokedError
 
-from celery_dblock import lock
+from celery_dblock import Locks, TaskDropped, lock
+from celery_dblock.control import upkeep
+from tests.integration.test_throttle import INSPECTING
+from tests.support.events import listening
 from tests.support.processes import wait_for
+from tests.support.project import job
 from tests.support.waiting import COUNT_DEFERRALS, COUNT_PUBLISHES, MUTEX, PLAIN, QUORUM, is_tidy, parked, started
-
-pytestmark = pytest.mark.oldest
 
 SETUPS = [
     ("prefork", "redis", "redis"),
@@ -20,6 +29,7 @@ SETUPS = [
 ]
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize(("pool", "broker", "store"), SETUPS)
 def test_parked_calls_start_in_order_and_cross_the_broker_once(project, pool, broker, store):
     source = MUTEX + PLAIN + COUNT_PUBLISHES + COUNT_DEFERRALS + (QUORUM if broker == "quorum" else "")
@@ -45,7 +55,6 @@ def p(shared_project):
     tasks += job("paced", "ThrottledTask", lock_rate="20/s", lock_key="key")
     tasks += job("merged", lock_key="key", lock_on_conflict="coalesce")
     tasks += job("unique", lock_key="key", lock_on_conflict="defer", lock_unique=True, lock_unique_ttl=1)
-    tasks += job("dropping", lock_name="paced", lock_key="key", lock_on_conflict="drop")
     project = shared_project(tasks, "postgresql", accept_content=["json", "pickle"])
     project.main = project.worker("-Q", f"{project.name},{project.name}-other", "--task-events")
     return project
@@ -86,8 +95,7 @@ def test_slow_runs_before_many_quick_ones_leave_no_guess_behind(p, key):
 
 
 def test_calls_that_arrive_at_the_rate_do_not_pass_a_backlog(p, key):
-    with lock(f"paced:{key}", app=p.app, concurrency=None, rate="20/s"):
-        results = [p.paced.delay(key, value=number) for number in range(80)]
+    results = [p.paced.delay(key, value=number) for number in range(80)]
     wait_for(lambda: Locks(p.app).status(f"paced:{key}").waiting >= 20)
     for number in range(80, 140):
         results.append(p.paced.delay(key, value=number))
@@ -105,8 +113,8 @@ def test_one_tenants_backlog_is_counted_and_holds_up_no_other_tenant(p, key):
         parked(p, 500, f"job:{key}")
         shown = json.loads(p.celery("dblock", "show", f"job:{key}", "--json").stdout)
         assert (shown["waiting"], bool(shown["oldest_waiting"])) == (500, True)
-        delays = [note["delay"] for note in p.notes("deferred")[-400:]]
-        assert max(delays) > 20 > min(delays[:1]) or delays[-1] > 20
+        # The estimate counts the calls ahead, at a tenth of a second each.
+        wait_for(lambda: any(note["delay"] > 30 for note in p.notes("deferred")))
         assert Locks(p.app).purge(f"job:{key}") == 500
     assert p.notes("start", key=key) == []
 
@@ -119,7 +127,7 @@ def test_a_backlog_starves_no_caller_that_cannot_be_parked(p, key):
         pass
     large = p.job.delay(key, value="x" * 1_100_000)
     assert len(large.get(timeout=30)) == 1_100_000
-    assert large.id in {note["id"] for note in p.notes("published")} or not p.notes("deferred", id=large.id)
+    assert large.id in {note["id"] for note in p.notes("published")}
     assert Locks(p.app).purge(f"job:{key}") > 0
 
 
@@ -166,6 +174,7 @@ def marks_end(p, key):
     return max(until for _, _, until in upkeep.explain(p.app, key).refusals)
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("how", ["revoke", "stamp", "expire", "purge"])
 def test_a_parked_call_that_is_ended_takes_its_workflow_and_its_mark_with_it(p, key, how):
     events = []

@@ -57,7 +57,8 @@ def test_a_killed_childs_call_runs_again_only_where_a_broker_would_hand_it_back(
         if name == "again":
             killed.get(timeout=50)
         else:
-            pytest.raises(WorkerLostError, killed.get, timeout=50)
+            with pytest.raises(WorkerLostError):
+                killed.get(timeout=50)
         wait_for(lambda: is_tidy(p.app))
         assert len(p.notes("start", id=killed.id)) == (2 if name == "again" else 1)
 
@@ -96,7 +97,8 @@ def test_a_warm_shutdown_hands_the_lane_on_and_a_revoke_outlasts_all_workers(pro
     p.worker()
     # Without word from the first worker, the lane's next alarm would be at the end of a lease, in a minute.
     assert [result.get(timeout=30) for result in results] == [1, 2, 3, 4]
-    pytest.raises(TaskRevokedError, revoked.get, timeout=30)
+    with pytest.raises(TaskRevokedError):
+        revoked.get(timeout=30)
     assert p.notes("start", id=revoked.id) == []
 
 

@@ -1,4 +1,4 @@
-"""Limits across workers, and what a deferral keeps."""
+"""Limits across workers, and what a deferral through the broker keeps."""
 
 import time
 
@@ -12,6 +12,7 @@ from tests.support.processes import wait_for
 from tests.support.project import job
 
 DEFERRING = job(lock_key="key", lock_on_conflict="defer")
+IN_BROKER = {"dblock_wait_in": "broker"}
 
 
 @pytest.mark.parametrize("kind", ["redis", "mysql", "postgresql"])
@@ -50,7 +51,7 @@ def inspect(self, key, extra=None):
 @pytest.mark.oldest
 @pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
 def test_a_deferred_call_keeps_all_that_it_was_sent_with(broker, project):
-    p = project(DEFERRING + INSPECTING, broker=broker, accept_content=["json", "pickle"])
+    p = project(DEFERRING + INSPECTING, broker=broker, accept_content=["json", "pickle"], **IN_BROKER)
     worker = p.worker("-Q", f"{p.name},{p.name}-other")
     options = {"queue": f"{p.name}-other", "priority": 3, "expires": 600, "argsrepr": "(secret)", "kwargsrepr": "{}"}
     options |= {"time_limit": 99, "headers": {"mine": 1}, "serializer": "pickle", "compression": "zlib"}
@@ -91,7 +92,7 @@ def send_unless_deferred(*args, **options):
     return send(*args, **options)
 app.send_task = send_unless_deferred
 """
-    p = project(DEFERRING + refusing, task_acks_late=acks_late)
+    p = project(DEFERRING + refusing, task_acks_late=acks_late, **IN_BROKER)
     p.worker()
     finish, result = p.hold(p.job), p.job.delay(value="kept")
     p.wait("refused", 2)
@@ -103,7 +104,7 @@ app.send_task = send_unless_deferred
 @pytest.mark.oldest
 def test_a_deferral_that_never_reaches_rabbitmq_is_sent_again(project, proxy):
     link = proxy("rabbitmq")
-    p = project(DEFERRING, broker=link.url, broker_pool_limit=2)
+    p = project(DEFERRING, broker=link.url, broker_pool_limit=2, **IN_BROKER)
     p.worker()
     finish = p.hold(p.job)
     link.stall_at = b"dblock_notes"
@@ -117,7 +118,8 @@ def test_a_deferral_that_never_reaches_rabbitmq_is_sent_again(project, proxy):
 
 
 def test_a_long_wait_is_cut_into_deferrals_below_the_visibility_timeout(project, heard):
-    p = project(job(lock_interval=4, lock_on_conflict="defer"), broker_transport_options={"visibility_timeout": 2})
+    settings = {"broker_transport_options": {"visibility_timeout": 2}, **IN_BROKER}
+    p = project(job(lock_interval=4, lock_on_conflict="defer"), **settings)
     worker = p.worker()
     assert [result.get(timeout=60) for result in [p.job.delay(value=1), p.job.delay(value=1)]] == [1, 1]
     delays = [
@@ -127,7 +129,7 @@ def test_a_long_wait_is_cut_into_deferrals_below_the_visibility_timeout(project,
 
 
 def test_drops_and_deferrals_show_in_events_with_arguments_still_redacted(project):
-    p = project(DEFERRING + job("other", lock_name="job", lock_key="key", lock_on_conflict="drop"))
+    p = project(DEFERRING + job("other", lock_name="job", lock_key="key", lock_on_conflict="drop"), **IN_BROKER)
     p.worker("--task-events")
     p.hold(p.job)
     events = []
@@ -149,7 +151,7 @@ def test_drops_and_deferrals_show_in_events_with_arguments_still_redacted(projec
 @pytest.fixture(scope="module")
 def p(shared_project):
     paced = job("paced", "ThrottledTask", lock_rate="2/s", lock_key="key")
-    project = shared_project(DEFERRING + paced + job("plain", base=None))
+    project = shared_project(DEFERRING + paced + job("plain", base=None), **IN_BROKER)
     project.worker()
     return project
 

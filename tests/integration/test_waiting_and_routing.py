@@ -64,10 +64,12 @@ def ping(self):
 """
     p = project(source, broker=broker, results=None, dblock_wait_in=wait_in)
     p.workers(2)
+    # On Redis, a sender takes an exchange for a direct one until it has declared it.
+    fanout = {"declare": [p.app.conf.task_queues[0].exchange]}
     # Redis keeps no message for a worker that has not subscribed yet.
-    wait_for(lambda: p.ping.delay() and len({note["worker"] for note in p.notes("pong")}) == 2)
+    wait_for(lambda: p.ping.apply_async(**fanout) and len({note["worker"] for note in p.notes("pong")}) == 2)
     for task in [p.local] * 3 + [p.roomy]:
-        task.delay()
+        task.apply_async(**fanout)
     p.wait("ran", 8)
     wait_for(lambda: not any(p.app.control.inspect(limit=2, timeout=60).scheduled().values()))
     runs = [(note["worker"], note["id"]) for note in p.notes("ran")]
