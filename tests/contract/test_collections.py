@@ -4,13 +4,16 @@ import contextlib
 
 import pytest
 
+from celery_dblock import SingletonTask
 from celery_dblock.stores import pruning
 from celery_dblock.stores.connect import store_for
 from celery_dblock.stores.items import CollectionsDenied
 from celery_dblock.util.units import HOUR, SECOND
-from tests.contract.test_drivers import RIGHTS, url_with_rights
+from tests.contract.test_drivers import CLUSTER_RIGHTS, RIGHTS, url_with_rights
+from tests.support.commands import failure, run
 from tests.support.drivers import url_with_driver
-from tests.support.racing import app_on, race
+from tests.support.project import ROOT
+from tests.support.racing import app_on, as_task, race
 from tests.support.servers import PASSWORD, QUOTED, REAL_STORES, SQL_SERVERS, Redis
 from tests.support.topologies import Sentinel, redis_cluster
 
@@ -150,3 +153,20 @@ def test_a_redis_user_without_the_rights_is_told_so_at_once(cleanup, make_app, h
     with pytest.raises(CollectionsDenied, match="grant its user ZADD"):
         store.collections.add(store.collections.named("one").item("a"))
     assert (store.read("key")[0], failures) == ({}, [])
+
+
+def test_with_the_rights_of_the_first_release_calls_wait_in_the_broker_and_all_else_works(cleanup, make_app):
+    url = url_with_rights([cleanup.enter_context(Redis())], RIGHTS)
+    app = make_app(url, broker_url=url, dblock_timeout=60)
+    task = as_task(app, lambda: None, name="job", base=SingletonTask)
+    assert "wait in the broker, for lack of rights" in run(app, "check").stdout
+    assert (task.lock_status().waiting, task.unlock(), run(app, "show", "job").exit_code) == (0, False, 0)
+    assert "grant its user ZADD" in failure(make_app(url, dblock_wait_in="store", dblock_timeout=60), "check")
+
+
+def test_the_documented_rights_let_calls_wait_on_a_cluster(make_app):
+    documented = (ROOT / "docs/stores.md").read_text().partition("## Rights")[2]
+    assert [right for right in ITEM_RIGHTS if f"`{right.upper()}`" not in documented] == []
+    with redis_cluster() as nodes:
+        app = make_app(url_with_rights(nodes, CLUSTER_RIGHTS + ITEM_RIGHTS), dblock_wait_in="store", dblock_timeout=60)
+        assert "wait in the store" in run(app, "check").stdout

@@ -5,6 +5,10 @@ import subprocess
 import sys
 import textwrap
 
+from celery_dblock import lock
+from tests.support.project import in_processes
+from tests.support.waiting import MUTEX, parked
+
 
 def test_metrics_count_and_time_without_keys():
     script = textwrap.dedent("""
@@ -43,3 +47,30 @@ def test_metrics_count_and_time_without_keys():
     assert points["dblock.leases.lost"][0]["value"] == points["dblock.hold.duration"][0]["count"] == 1
     assert {"dblock.store.duration", "dblock.slot.lateness", "dblock.slots.missed"} <= set(points)
     assert "acme" not in output
+
+
+def test_a_worker_reports_how_many_calls_are_parked_and_for_how_long(project):
+    reporting = in_processes("""
+        from celery.worker.control import inspect_command
+        from opentelemetry import metrics
+        from opentelemetry.sdk.metrics import MeterProvider
+        from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+
+        metrics.set_meter_provider(MeterProvider([reader := InMemoryMetricReader()]))
+
+        @inspect_command()
+        def gauges(state):
+            found = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
+            points = {each.name: each.data.data_points for each in found if each.name.startswith("dblock.waiting")}
+            return {name: [[dict(point.attributes), point.value] for point in points[name]] for name in points}
+    """)
+    p = project(MUTEX + reporting)
+    p.worker()
+    with lock("job", app=p.app):
+        for _ in range(3):
+            p.job.delay()
+        parked(p, 3)
+        [reply] = p.app.control.broadcast("gauges", reply=True, limit=1, timeout=60)
+    [gauges] = reply.values()
+    assert gauges["dblock.waiting"] == [[{"queue": p.name}, 3]]
+    assert 0 < gauges["dblock.waiting.oldest"][0][1] < 120
