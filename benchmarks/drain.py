@@ -31,7 +31,9 @@ def backlogs(servers):
     generator = random.Random(1)
     uneven = [generator.expovariate(10) for _ in range(200)]
     for kind, wait_in in [*((kind, "store") for kind in STORES), ("redis", "broker")]:
-        yield drain(servers, kind, wait_in, "mutex, three of 10 s and then 0.05 s", MUTEX, [10] * 3 + [0.05] * 200)
+        # In the broker this takes many minutes, since the first run times make the guesses far too long.
+        if wait_in == "store":
+            yield drain(servers, kind, wait_in, "mutex, three of 10 s and then 0.05 s", MUTEX, [10] * 3 + [0.05] * 200)
         yield drain(servers, kind, wait_in, "mutex, exponential around 0.1 s", MUTEX, uneven)
         # The first 30 start at once, so the last can start after 20 s.
         yield drain(servers, kind, wait_in, "30/s", RATE, [0] * 630, ideal=20)

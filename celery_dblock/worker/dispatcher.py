@@ -85,6 +85,9 @@ class Dispatcher:
         """In the order in which they get the worker's room."""
         self._alarms: dict[Lane, int | None] = {}
         self._messages: dict[str, DispatchedMessage] = {}
+        self._is_busy = False
+        # These are jobs of their own, so that scheduling one cannot put off a step that has been asked for sooner.
+        self._step_in_time, self._step_to_park = partial(self._step), partial(self._step)
         self._side_jobs = Mailbox()
         self._side_thread = self._side_jobs.serve_on_thread()
         self._pipe = WakeupPipe(lambda route, lane: self.later(partial(self._wake, route, lane)), has_children)
@@ -104,8 +107,7 @@ class Dispatcher:
         dispatching.schedule(self._step, 0)
 
     def park(self, refused: Refused) -> None:
-        self.parker.add(refused)
-        self.poke()
+        dispatching.schedule(self._step_to_park, self.parker.add(refused))
 
     def revoke(self, names: list[str]) -> None:
         for name in names:
@@ -180,8 +182,6 @@ class Dispatcher:
 
     # The dispatcher's own thread.
 
-    _is_busy = False
-
     @property
     def _calls(self) -> Calls:
         return Calls(store_for(self._app))
@@ -206,11 +206,7 @@ class Dispatcher:
             logs.log_trouble("rights to wait", logging.WARNING, "park_failed", str(denial))
         finally:
             self._is_busy = False
-            dispatching.schedule(self._step_in_time, 0 if len(self.parker) else again)
-
-    def _step_in_time(self) -> None:
-        """A job of its own, so that scheduling it cannot put off a step that another thread has just asked for."""
-        self._step()
+            dispatching.schedule(self._step_in_time, min(again, self.parker.due))
 
     def _next_step(self) -> float:
         now, has_room = time.monotonic(), self.room()[0] > 0
@@ -262,7 +258,7 @@ class Dispatcher:
             now = time.monotonic()
             if due.anyway <= now or (due.with_room <= now and self.room()[0] > 0):
                 self._review(lane)
-                if len(self.parker):
+                if self.parker.due <= time.monotonic():
                     return
 
     def _review(self, lane: Lane) -> None:

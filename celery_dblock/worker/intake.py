@@ -28,6 +28,8 @@ from celery_dblock.worker.dispatched import DispatchedMessage
 from celery_dblock.worker.dispatcher import Dispatcher
 from celery_dblock.worker.mailboxes import Job, Mailbox
 
+_MOST_EXTRA_PREFETCH = 50
+
 
 class Source(NamedTuple):
     intake: "Intake"
@@ -52,6 +54,7 @@ class Intake(bootsteps.StartStopStep):
         self._has_children = isinstance(consumer.pool, prefork.TaskPool)
         self._mailbox = Mailbox()
         self._is_served = False
+        self._widened: set[object] = set()
         if place_to_wait(self._app, self._has_children):
             self.dispatcher = Dispatcher(self._app, self, self._has_children)
         # Patch: the consumer's ``on_task_request``. A call that would only be refused need not go to the pool.
@@ -60,6 +63,7 @@ class Intake(bootsteps.StartStopStep):
     def start(self, consumer: Any) -> None:
         self._name_queues(consumer.task_consumer.channel)
         self.connection += 1
+        self._widened.clear()
         self._handle = consumer.create_task_handler()
         if consumer.hub:
             self._mailbox.serve_on_loop(consumer.hub)
@@ -162,9 +166,23 @@ class Intake(bootsteps.StartStopStep):
             request.message.is_reserved = True
         elif park := self._sure_to_wait(request):
             state.task_ready(request)
+            self._prefetch_another(request)
             request.park(park)
             return
         self._to_pool(request)
+
+    def _prefetch_another(self, request: Any) -> None:
+        """Read on while a call is being parked, as Celery does for one with an ETA. That makes for larger batches."""
+        qos = self._consumer.qos
+        if len(self._widened) < _MOST_EXTRA_PREFETCH and (before := qos.value) and qos.increment_eventually() > before:
+            self._widened.add(request)
+
+    def acknowledge(self, request: Any) -> None:
+        """Acknowledge a message of the current connection, which has been parked or sent to the broker again."""
+        request.acknowledge()
+        if request in self._widened:
+            self._widened.remove(request)
+            self._consumer.qos.decrement_eventually()
 
     def _sure_to_wait(self, request: Any) -> Park | None:
         """Park an ordered call from here, and one whose lane has calls, if there is nothing else to decide about it."""

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -31,6 +32,9 @@ from celery_dblock.waiting.model import Call, Lane, State, new_place
 from celery_dblock.waiting.review import Outlook
 
 _BATCH = 25
+_GATHER = 0.01
+"""After one batch, the next is given this long to fill. A call that comes alone is parked at once."""
+
 _KEEP_RECEIPTS = 2.0
 """For how long after an acknowledgement the connection must last, before the broker is taken to have had it."""
 
@@ -82,6 +86,7 @@ class Parker:
         self._refused: deque[Refused] = deque()
         self._backlogs: dict[Lane, _Backlog] = {}
         self._receipts: deque[tuple[float, int, list[Item]]] = deque()
+        self._parked_at = 0.0
         self._clock_offset = -(2**62)
 
     def __len__(self) -> int:
@@ -91,8 +96,15 @@ class Parker:
     def knows_backlogs(self) -> bool:
         return bool(self._backlogs)
 
-    def add(self, refused: Refused) -> None:
+    @property
+    def due(self) -> float:
+        """When the next batch is to be parked, on the monotonic clock."""
+        return 0 if len(self._refused) >= _BATCH else self._parked_at + _GATHER if self._refused else math.inf
+
+    def add(self, refused: Refused) -> float:
+        """Return when it is due to be parked."""
         self._refused.append(refused)
+        return min(self.due, self._parked_at + _GATHER)
 
     def has_backlog(self, lane: Lane) -> bool:
         backlog = self._backlogs.get(lane)
@@ -109,8 +121,9 @@ class Parker:
             del self._backlogs[next(iter(self._backlogs))]
 
     def park_batch(self, calls: Calls) -> None:
-        if not (batch := self._next_batch()):
+        if time.monotonic() < self.due or not (batch := self._next_batch()):
             return
+        self._parked_at = time.monotonic()
         try:
             arrivals, places = zip(*(self._arrival_of(calls, refused) for refused in batch), strict=True)
             alarms, receipts = calls.park(arrivals)
@@ -242,7 +255,7 @@ class Parker:
         except Exception as error:
             problem = f"Cannot defer {request.type}: {error!r}"
             logs.log_trouble(f"defer {request.type}", logging.WARNING, "defer_failed", problem, task=request.type)
-            self._around.later(lambda: self.add(refused), delay=1)
+            self._around.later(partial(self.add, refused), delay=1)
         else:
             self._around.on_consumer(request.acknowledge_parked)
 

@@ -51,7 +51,7 @@ class WaitingRequest(Request):
         if self._dispatched:
             self._dispatched.ack()
         elif self._came_by == self._intake.connection:
-            self.acknowledge()
+            self._intake.acknowledge(self)
 
     def on_accepted(self, *args: Any, **kwargs: Any) -> None:
         if self._dispatched:

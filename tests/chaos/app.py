@@ -95,11 +95,11 @@ ledger._starting_point = lambda record, entry: max(record.cursor - 10**6 * (os.u
 """Takes out the limits, the tokens' order and the slots' bookkeeping, for the checker to notice."""
 
 LOST_WAKE_UP = """
-from celery_dblock.locks import alarms
+from celery_dblock.policy import record
 
-alarms.wake = lambda *_: None
+record.PARTS -= {"lanes"}
 """
-"""A release no longer wakes the lane that waits for it."""
+"""A lock's record no longer lists the lanes that wait, so a release wakes none."""
 
 SLEEPING_WAITERS = """
 from celery_dblock.tasks import parking

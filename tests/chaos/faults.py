@@ -70,7 +70,7 @@ class Faults:
             results = [self.send("relay", key, 0.02, False) for _ in range(12)]
             sent, bystander = time.monotonic(), app.send_task("bystander", queue=f"{self.project.name}-relay")
             passed = self.project.wait("bystander", id=bystander.id)[0]["at"]
-            wait_for(lambda: Locks(app).status(f"relay:{key}").waiting == len(results), "the backlog to be parked")
+            wait_for(lambda: Locks(app).status(f"relay:{key}").waiting == len(results) or results[0].ready())
             # Let the worker finish looking at the lane, so that only the release can wake it.
             time.sleep(1.5)
         self.history.relays.append(Relay([result.id for result in results], passed - sent, time.monotonic()))

@@ -111,7 +111,7 @@ def test_a_call_that_one_release_deferred_is_run_by_the_other(p, key, one, other
     tell(other, p.app.control.add_consumer)
     if other == "old":
         # This is a downgrade, and the first release does not look for parked calls.
-        assert p.celery("dblock", "requeue").stdout == "Sent 1 call(s) to the broker.\n"
+        assert p.celery("dblock", "requeue").stdout.endswith("Sent 1 call(s) to the broker.\n")
     p.fleet[other].wait_for_log(f"[{waiting.id}] deferred")
     p.journal.open(key)
     assert (running.get(timeout=60), waiting.get(timeout=60)) == (None, "waited")

@@ -23,14 +23,18 @@ class ItemStatements:
     """Builds each statement once for each number of rows or ranges, because that costs as much as running it."""
 
     def __init__(self, table: sa.Table, clock: sa.ColumnElement[int], dialect: sa.Dialect) -> None:
-        self._table, self._clock, self._is_sqlite = table, clock, dialect.name == "sqlite"
+        self._table, self._clock, self._dialect = table, clock, dialect
         self.add, self.read, self.remove = map(functools.cache, (self._add, self._read, self._remove))
         unchanged = (table.c.name == sa.bindparam("old"), table.c.version == sa.bindparam("seen"))
-        self.replace = sa.update(table).where(*unchanged).values(self._row(0))
+        row = {column.name: sa.bindparam(f"{column.name}0", type_=column.type) for column in table.c}
+        self.replace = sa.update(table).where(*unchanged).values({**row, "expires": clock + row["expires"]})
         self.count = sa.select(sa.func.count()).select_from(table).where(*self._in_range(0))
 
     def _add(self, rows: int) -> sa.Executable:
-        return sa.insert(self._table).values([self._row(number) for number in range(rows)])
+        """This is text, because SQLAlchemy would compile its own INSERT of several rows again for each use."""
+        values = ", ".join(f"(:name{n}, :version{n}, {self._clock} + :expires{n}, :body{n})" for n in range(rows))
+        table = self._dialect.identifier_preparer.format_table(self._table)
+        return sa.text(f"INSERT INTO {table} (name, version, expires, body) VALUES {values}")
 
     def _remove(self, rows: int) -> sa.Executable:
         return sa.delete(self._table).where(self._table.c.name.in_([sa.bindparam(f"name{n}") for n in range(rows)]))
@@ -42,12 +46,8 @@ class ItemStatements:
             part = sa.select(sa.literal_column(str(number), sa.BigInteger).label("number"), columns.name, columns.body)
             part = part.where(*self._in_range(number)).order_by(columns.name).limit(sa.bindparam(f"limit{number}"))
             # SQLite has no brackets around the parts of a union, and MariaDB puts a subquery's text on disk.
-            parts.append(sa.select(part.subquery()) if self._is_sqlite else part)
+            parts.append(sa.select(part.subquery()) if self._dialect.name == "sqlite" else part)
         return sa.union_all(*parts, sa.select(self._clock, sa.null(), sa.null()))
-
-    def _row(self, number: int) -> dict[str, sa.ColumnElement[Any]]:
-        row = {column.name: sa.bindparam(f"{column.name}{number}", type_=column.type) for column in self._table.c}
-        return {**row, "expires": self._clock + row["expires"]}
 
     def _in_range(self, number: int) -> tuple[sa.ColumnElement[bool], ...]:
         name = self._table.c.name
