@@ -67,8 +67,10 @@ def parked_in_all(project):
 def fill(project, send, count):
     for number in range(count):
         send(number)
-    wait_for(lambda: time.sleep(1) or not project.queued(project.name), "the queue to be read", timeout=1800)
-    time.sleep(15)
+    last = project.plain.delay()
+    wait_for(lambda: time.sleep(1) or project.notes("end", id=last.id), "the queue to be read", timeout=1800)
+    # The worker still has receipts to clear away.
+    time.sleep(5)
 
 
 def handover(project, key):
@@ -83,9 +85,9 @@ def handover(project, key):
 
 def idle_queries(link):
     link.requests, link.recording = [], True
-    time.sleep(20)
+    time.sleep(15)
     link.recording = False
-    return len(link.requests) / 20
+    return len(link.requests) / 15
 
 
 def measure(project, link, worker, label, key, park_more):
@@ -106,7 +108,7 @@ def backlogs(servers):
         options = {"connect_args": {"ssl_disabled": True}} if kind == "mysql" else {}
         with (
             Proxy(servers.url(kind)) as link,
-            Project(BY_KEY, link.url, servers.url("redis"), dblock_backend_options=options, **QUIET) as project,
+            Project(BY_KEY + PLAIN, link.url, servers.url("redis"), dblock_backend_options=options, **QUIET) as project,
         ):
             worker = project.worker()
 
