@@ -21,7 +21,7 @@ from celery_dblock.tasks.wrapping import locking_class
 from celery_dblock.telemetry import logs
 from celery_dblock.waiting import census
 from celery_dblock.waiting.calls import Calls
-from celery_dblock.waiting.choice import Choice, choose, with_rights
+from celery_dblock.waiting.choice import Choice, broker_name, choose, with_rights
 from celery_dblock.worker.leftovers import leftover_settings
 
 _FIRST_CONTACT = 3.0
@@ -51,7 +51,8 @@ def place_to_wait(app: Celery, has_children: bool) -> bool:
     # If the store is down now, the dispatcher finds out about the rights later.
     with contextlib.suppress(StoreUnavailable), within(_FIRST_CONTACT):
         choice = checked_choice(app, choice)
-    logs.log(logging.INFO, "wait_chosen", str(choice), wait_in="store" if choice.is_store else "broker")
+    name = f". This worker takes those of the broker {broker_name(app)}" if choice.is_store else ""
+    logs.log(logging.INFO, "wait_chosen", f"{choice}{name}", wait_in="store" if choice.is_store else "broker")
     with within(_FIRST_CONTACT):
         for warning in () if choice.is_store else warnings_for_the_broker(app):
             logs.log(logging.WARNING, "wait_unsafe", warning)

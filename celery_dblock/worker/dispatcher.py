@@ -14,23 +14,22 @@ from typing import Protocol
 from celery import Celery
 from kombu.serialization import prepare_accept_content
 
-from celery_dblock.errors import StoreUnavailable
+from celery_dblock.errors import ConfigurationError, StoreUnavailable
 from celery_dblock.locks import alarms
 from celery_dblock.locks.alarms import Alarm
 from celery_dblock.policy.model import Limits
 from celery_dblock.stores.connect import store_for
 from celery_dblock.stores.items import CollectionsDenied, Item
-from celery_dblock.tasks import ending
 from celery_dblock.tasks.options import limits_of
 from celery_dblock.telemetry import logs
 from celery_dblock.util.threads import dispatching
 from celery_dblock.util.units import SECOND
-from celery_dblock.waiting import order
 from celery_dblock.waiting.calls import Calls
 from celery_dblock.waiting.choice import broker_name
-from celery_dblock.waiting.model import Call, Lane, State, route_of, whole_broker
+from celery_dblock.waiting.model import Call, Lane, route_of, whole_broker
 from celery_dblock.waiting.review import digest_of, review
 from celery_dblock.worker.dispatched import DispatchedMessage
+from celery_dblock.worker.endings import Endings
 from celery_dblock.worker.mailboxes import Job, Mailbox
 from celery_dblock.worker.parker import Parker, Refused
 from celery_dblock.worker.sweep import PAGE, Sweep
@@ -55,7 +54,8 @@ class Consumer(Protocol):
     def load(self) -> tuple[int, int]:
         """Return the size of its pool, and the number of requests that are running or waiting for that."""
 
-    def post(self, job: Job) -> None: ...
+    def post(self, job: Job) -> None:
+        """Have a job done where Celery handles messages. The two methods below do so themselves."""
 
     def feed(self, message: DispatchedMessage) -> None: ...
 
@@ -78,6 +78,7 @@ class Dispatcher:
         self.route = route_of(self._broker, "")
         self.is_running = True
         self.parker = Parker(app, self)
+        self._endings = Endings(app, self.route, self.on_the_side, consumer.send_event)
         self._accept = prepare_accept_content(app.conf.accept_content)
         self._sweep = Sweep(lambda task: digest_of(self.limits_of(task)))
         self._chores: deque[tuple[float, Job]] = deque()
@@ -111,7 +112,7 @@ class Dispatcher:
 
     def revoke(self, names: list[str]) -> None:
         for name in names:
-            self.later(partial(self._revoke, name))
+            self.later(partial(self._endings.revoke, name))
 
     def connection(self) -> int:
         return self._consumer.connection
@@ -131,13 +132,14 @@ class Dispatcher:
         alarms.dispatchers.pop(store := store_for(self._app), None)
         give_up = time.monotonic() + 2 * store.settings.timeout / SECOND
         self.later(self._pass_on_lanes)
-        while (
-            self._chores or len(self.parker) or len(self._side_jobs) or self._is_busy
-        ) and time.monotonic() < give_up:
+        while self._has_work() and time.monotonic() < give_up:
             time.sleep(0.01)
         self.is_running = False
         self._side_jobs.close()
         self._side_thread.join(max(give_up - time.monotonic(), 0))
+
+    def _has_work(self) -> bool:
+        return bool(self._chores or len(self.parker) or len(self._side_jobs) or self._is_busy)
 
     # For `review` and the parker.
 
@@ -146,10 +148,8 @@ class Dispatcher:
 
     def room(self) -> tuple[int, bool]:
         """A worker that the broker keeps busy never has an idle slot. Parked calls then queue up with the others."""
-        (slots, requests), own = (
-            self._consumer.load(),
-            [each for each in self._messages.values() if not each.is_settled],
-        )
+        slots, requests = self._consumer.load()
+        own = [message for message in self._messages.values() if not message.is_settled]
         others = requests - sum(message.is_reserved for message in own)
         if not self._consumer.queues():
             return 0, False
@@ -171,8 +171,7 @@ class Dispatcher:
             self._calls.finish([call])
 
     def end(self, call: Call, reason: str) -> None:
-        if claimed := ending.claim(self._calls, call, reason):
-            self.on_the_side(partial(self._end, claimed))
+        self._endings.end(call, reason)
 
     def note_parked(self, lane: Lane, rung: list[Item], at_once: bool) -> None:
         due = self._expect(lane, *[time.monotonic() + (0 if at_once else _WAIT_FOR_ROOM)] * 2)
@@ -236,7 +235,7 @@ class Dispatcher:
         for item in self._sweep.run(store, routes, served):
             alarm = Alarm.of(item)
             if alarm.place:
-                self._expire(Lane.named(alarm.lane), alarm, item)
+                self._endings.expire(item)
             else:
                 anyway = 0 if alarm.route == alarms.ANY_WORKER else math.inf
                 self._expect(Lane.named(alarm.lane), 0, anyway).rung[item.position] = item
@@ -269,10 +268,14 @@ class Dispatcher:
             due.with_room = due.anyway = time.monotonic() + _AFTER_FAILURE
             self._due[lane] = due
             return
+        except ConfigurationError as error:
+            # Something of this lane is damaged. Its alarm stays, and the other lanes go on.
+            logs.log_trouble(f"lane {lane.name}", logging.ERROR, "lane_invalid", str(error))
+            return
         self._alarms[lane] = outlook.alarm
         if len(self._alarms) > _MOST_ALARMS_KNOWN:
             del self._alarms[next(iter(self._alarms))]
-        self.parker.learn(lane, outlook)
+        self.parker.backlogs.learn(lane, outlook)
         if outlook.is_shared:
             self._sweep.hurry()
         if outlook.again_in is not None:
@@ -290,37 +293,6 @@ class Dispatcher:
             self._expect(message.call.lane, at, at + _WAIT_FOR_ROOM)
 
         self.later(chore)
-
-    def _expire(self, lane: Lane, alarm: Alarm, item: Item) -> None:
-        calls, place = self._calls, str(alarm.place)
-        if alarm.route == alarms.ANY_WORKER:
-            order.give_up(calls, lane, place)
-        elif call := calls.find(lane, place, [State.WAITING]):
-            self.end(call, "expired")
-        calls.store.collections.remove([item])
-
-    def _revoke(self, name: str) -> None:
-        calls = self._calls
-        for lane, place in calls.named(name):
-            if lane.is_ordered:
-                order.give_up(calls, lane, place)
-            call = calls.find(lane, place, [State.WAITING])
-            if call and whole_broker(call.route) == whole_broker(self.route):
-                self.end(call, "revoked")
-
-    def _end(self, call: Call) -> None:
-        try:
-            ending.end(self._app, self._calls, call)
-        except Exception as error:
-            problem = f"Cannot end {call.task}[{call.task_id}] yet, which is {call.ending}: {error!r}"
-            logs.log_trouble("end", logging.WARNING, "end_failed", problem, task=call.task)
-            # The review that follows sets an alarm for the end of the lease, when this is tried again.
-            self.later(partial(alarms.ring, store_for(self._app), call.route, call.lane.name))
-            return
-        logs.log(logging.INFO, "ended", f"{call.task}[{call.task_id}] is {call.ending} while parked", task=call.task)
-        fields = {"uuid": call.task_id, "terminated": False, "signum": None, "expired": call.ending == "expired"}
-        self.on_consumer(partial(self._consumer.send_event, "task-revoked", **fields))
-        ending.look_again(self._calls, call)
 
     def _pass_on_lanes(self) -> None:
         """Other workers must hear of the lanes that this one would have looked at next."""

@@ -142,7 +142,7 @@ class Intake(bootsteps.StartStopStep):
 
     def send_event(self, kind: str, **fields: object) -> None:
         if events := self._consumer.event_dispatcher:
-            events.send(kind, **fields)
+            self.post(lambda: events.send(kind, **fields))
 
     def _receive(self, message: Message, queue: str, handle: Callable[[Any], object] | None = None) -> None:
         token = source.set(Source(self, queue))
@@ -194,13 +194,13 @@ class Intake(bootsteps.StartStopStep):
         is_simple = options.on_conflict == "defer" and not (
             options.limits.debounce or request.request_dict.get("retries")
         )
-        may_wait = is_simple and parker.knows_backlogs
+        may_wait = is_simple and bool(parker.backlogs)
         if not (options.is_ordered or may_wait) or delivery.fingerprint or not _is_new(request):
             return None
         # If the key cannot be made, the task's process fails the call.
         with contextlib.suppress(Exception):
             lane = lane_of(request.task, options.keys(request.args, request.kwargs), delivery.route)
-            return Park(lane, None, {}) if lane.is_ordered or parker.has_backlog(lane) else None
+            return Park(lane, None, {}) if lane.is_ordered or parker.backlogs.has_calls(lane) else None
         return None
 
     def _backlogs(self) -> list[tuple[str, int, float]]:

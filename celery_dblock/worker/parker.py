@@ -1,25 +1,24 @@
 """Parks the messages of refused calls, in batches, and only then acknowledges them to the broker."""
 
+import contextlib
 import json
 import logging
 import math
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from celery import Celery
 from celery.worker import state
 
+from celery_dblock.errors import StoreUnavailable
 from celery_dblock.locks.alarms import Alarm
 from celery_dblock.policy.model import Wait
-from celery_dblock.policy.turns import time_between_turns
 from celery_dblock.stores.items import Item
 from celery_dblock.stores.store import CLOCK_ERROR
 from celery_dblock.tasks import deferral, ending, headers, ordering
-from celery_dblock.tasks.canvas import Event
 from celery_dblock.tasks.delivery import Delivery, Park
 from celery_dblock.tasks.options import options_of
 from celery_dblock.telemetry import logs
@@ -29,7 +28,7 @@ from celery_dblock.waiting import order
 from celery_dblock.waiting.calls import Arrival, Calls, name_of, names_of_stamp
 from celery_dblock.waiting.messages import LARGEST, RawMessage
 from celery_dblock.waiting.model import Call, Lane, State, new_place
-from celery_dblock.waiting.review import Outlook
+from celery_dblock.worker.backlogs import Backlog, Backlogs
 
 _BATCH = 25
 _GATHER = 0.01
@@ -39,9 +38,6 @@ _KEEP_RECEIPTS = 2.0
 """For how long after an acknowledgement the connection must last, before the broker is taken to have had it."""
 
 _RECEIPTS_AT_ONCE = 100
-_TRUST_BACKLOG = 2.0
-_RECOUNT_AFTER = 5.0
-_MOST_BACKLOGS = 1000
 
 
 class Refused(NamedTuple):
@@ -54,16 +50,6 @@ class Refused(NamedTuple):
     """On the monotonic clock. It decides the call's place, since children do not refuse calls in their order."""
     connection: int
     """Counts the worker's connections to the broker. A message can only be acknowledged on the one that it came by."""
-
-
-@dataclass
-class _Backlog:
-    """What is known of a lane that had calls a moment ago."""
-
-    wait: Wait
-    waiting: int = 0
-    seen_at: float = 0
-    counted_at: float = -_RECOUNT_AFTER
 
 
 class Surroundings(Protocol):
@@ -79,22 +65,18 @@ class Surroundings(Protocol):
 
 
 class Parker:
-    """Any thread may call `add` and `has_backlog`. The rest is for the dispatcher's."""
+    """Any thread may call `add`, and look at `backlogs`. The rest is for the dispatcher's."""
 
     def __init__(self, app: Celery, surroundings: Surroundings) -> None:
         self._app, self._around = app, surroundings
         self._refused: deque[Refused] = deque()
-        self._backlogs: dict[Lane, _Backlog] = {}
+        self.backlogs = Backlogs()
         self._receipts: deque[tuple[float, int, list[Item]]] = deque()
         self._parked_at = 0.0
         self._clock_offset = -(2**62)
 
     def __len__(self) -> int:
         return len(self._refused)
-
-    @property
-    def knows_backlogs(self) -> bool:
-        return bool(self._backlogs)
 
     @property
     def due(self) -> float:
@@ -106,20 +88,6 @@ class Parker:
         self._refused.append(refused)
         return min(self.due, self._parked_at + _GATHER)
 
-    def has_backlog(self, lane: Lane) -> bool:
-        backlog = self._backlogs.get(lane)
-        return backlog is not None and time.monotonic() < backlog.seen_at + _TRUST_BACKLOG
-
-    def learn(self, lane: Lane, outlook: Outlook) -> None:
-        backlog = self._backlogs.pop(lane, None)
-        if wait := outlook.waiting and (outlook.wait or (backlog.wait if backlog else None)):
-            self._backlogs[lane] = backlog = backlog or _Backlog(wait)
-            backlog.wait, backlog.seen_at = wait, time.monotonic()
-            if not outlook.has_more:
-                backlog.waiting, backlog.counted_at = outlook.waiting, backlog.seen_at
-        if len(self._backlogs) > _MOST_BACKLOGS:
-            del self._backlogs[next(iter(self._backlogs))]
-
     def park_batch(self, calls: Calls) -> None:
         if time.monotonic() < self.due or not (batch := self._next_batch()):
             return
@@ -129,7 +97,7 @@ class Parker:
             alarms, receipts = calls.park(arrivals)
             parked = [arrival.call for arrival in arrivals]
         except Exception as error:
-            self._backlogs.clear()
+            self.backlogs.clear()
             problem = f"Cannot park calls, so they wait in the broker: {error}"
             logs.log_trouble("park", logging.WARNING, "park_failed", problem)
             for refused in batch:
@@ -156,10 +124,8 @@ class Parker:
         while self._refused and len(batch) < _BATCH and size < LARGEST:
             refused = self._refused.popleft()
             # The broker has taken back what this worker had not acknowledged when its connection was lost.
-            is_ours = (
-                refused.request.acknowledged or refused.delivery.call or refused.connection == self._around.connection()
-            )
-            if is_ours:
+            is_taken_back = refused.connection != self._around.connection() and not refused.request.acknowledged
+            if refused.delivery.call or not is_taken_back:
                 batch.append(refused)
                 size += len(refused.request.message.body)
         return batch
@@ -177,6 +143,7 @@ class Parker:
         else:
             place = new_place(self._time_of(calls, refused))
         stamps = request.request_dict.get("stamps") or {}
+        names = {name_of(str(request.id)), *(name for pair in stamps.items() for name in names_of_stamp(*pair))}
         call = Call(
             State.WAITING,
             lane,
@@ -187,9 +154,7 @@ class Parker:
             str(delivery.route),
             retries=request.request_dict.get("retries") or 0,
             expires=to_moment(request.expires) if request.expires else None,
-            names=tuple(
-                {name_of(str(request.id)), *(name for pair in stamps.items() for name in names_of_stamp(*pair))}
-            ),
+            names=tuple(names),
             notes={name: value for name, value in refused.park.notes.items() if value and name != "turn"},
             has_marks=bool(options.unique or options.limits.debounce or options.on_conflict == "coalesce"),
         )
@@ -198,7 +163,7 @@ class Parker:
     def _time_of(self, calls: Calls, refused: Refused) -> int:
         """The estimate of the store's time wavers, and its clock may step back. Neither must reorder calls."""
         offset = calls.now() - round(time.monotonic() * SECOND)
-        if offset > self._clock_offset + CLOCK_ERROR or not (self._backlogs or offset > self._clock_offset - SECOND):
+        if offset > self._clock_offset + CLOCK_ERROR or not (self.backlogs or offset > self._clock_offset - SECOND):
             self._clock_offset = offset
         return self._clock_offset + round(refused.received_at * SECOND)
 
@@ -218,27 +183,23 @@ class Parker:
     def _announce(self, calls: Calls, lane: Lane, own: list[tuple[Refused, Call]], alarms: list[Item]) -> None:
         """Have the lane reviewed, and send ``task_deferred`` for each call that does not start at once after all."""
         first_wait = next((refused.park.wait for refused, _ in own if refused.park.wait), None)
-        if is_known := self.has_backlog(lane) and not lane.is_ordered:
-            self._backlogs[lane].waiting += len(own)
+        if is_known := self.backlogs.has_calls(lane) and not lane.is_ordered:
+            self.backlogs[lane].waiting += len(own)
         elif first_wait:
-            self._backlogs.setdefault(lane, _Backlog(first_wait))
+            self.backlogs.setdefault(lane, Backlog(first_wait))
         self._around.note_parked(lane, alarms, at_once=not is_known)
-        backlog = self._backlogs.get(lane) or _Backlog(first_wait or Wait("order"))
-        if backlog.seen_at and time.monotonic() > backlog.counted_at + _RECOUNT_AFTER:
-            backlog.counted_at = time.monotonic()
-            self._around.later(lambda: self._recount(calls, lane, backlog))
-        for behind, (refused, call) in enumerate(reversed(own), 1):
+        backlog = self.backlogs.get(lane) or Backlog(first_wait or Wait("order"))
+        if backlog.needs_counting:
+            with contextlib.suppress(StoreUnavailable):
+                backlog.note_count(calls.store.collections.count(calls.in_lane(State.WAITING, lane)))
+        for from_the_end, (refused, call) in zip(range(len(own), 0, -1), own, strict=True):
             if refused.park.wait or not self._around.has(call):
-                step = time_between_turns(options_of(refused.request.task).limits, None)
-                delay = (backlog.wait.delay + max(backlog.waiting - behind, 0) * step) / SECOND
+                delay = backlog.delay(options_of(refused.request.task).limits, from_the_end)
                 self._send_deferred(refused.request, lane, refused.park.wait or backlog.wait, delay)
-
-    def _recount(self, calls: Calls, lane: Lane, backlog: _Backlog) -> None:
-        backlog.waiting = calls.store.collections.count(calls.in_lane(State.WAITING, lane))
 
     def _send_deferred(self, request: Any, lane: Lane, wait: Wait, delay: float) -> None:
         def send() -> None:
-            event: Event = deferral.announce(request.task, str(request.id), lane.keys[0], wait, delay)
+            event = deferral.announce(request.task, str(request.id), lane.keys[0], wait, delay)
             if request.eventer and request.eventer.enabled:
                 self._around.on_consumer(lambda: request.send_event(event.kind, **event.fields))
 

@@ -14,7 +14,7 @@ from celery_dblock.control import upkeep
 from tests.integration.test_throttle import INSPECTING
 from tests.support.events import listening
 from tests.support.processes import wait_for
-from tests.support.project import job
+from tests.support.project import in_processes, job
 from tests.support.waiting import COUNT_DEFERRALS, COUNT_PUBLISHES, MUTEX, PLAIN, QUORUM, is_tidy, parked, started
 
 SETUPS = [
@@ -213,3 +213,19 @@ def test_a_retry_and_a_chain_go_on_from_a_parked_call(p, key):
         parked(p, 1, f"job:{key}")
     assert result.get(timeout=60) == 2
     assert [note["retries"] for note in p.notes("start", key=key)] == [0, 1, 2, 0]
+
+
+@pytest.mark.parametrize(("store", "budget"), [("redis", 2), ("postgresql", 3)])
+def test_a_call_that_does_not_wait_takes_no_further_round_trip(project, proxy, store, budget):
+    # On a busy machine the estimate of the clock can be off, which costs a trip that is not the protocol's.
+    patient = in_processes("from celery_dblock.stores import store\nstore.CLOCK_ERROR = 60_000_000")
+    link = proxy(store)
+    options = {"connect_args": {"prepare_threshold": None}} if store == "postgresql" else {}
+    p = project(MUTEX + patient, link.url, dblock_wait_in="store", dblock_timeout=60, dblock_backend_options=options)
+    p.worker(concurrency=1)
+    p.job.delay().get(timeout=60)
+    link.recording = True
+    for _ in range(10):
+        p.job.delay().get(timeout=60)
+    link.recording = False
+    assert len([request for request in link.requests if b"alarms" not in request]) == 10 * budget

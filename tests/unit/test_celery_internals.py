@@ -7,9 +7,10 @@ import pytest
 from celery import Task, signals
 from celery.app.trace import build_tracer, trace_task
 from celery.concurrency import prefork
+from celery.worker import control
 from celery.worker.consumer import Consumer
 from celery.worker.request import Request
-from kombu import Message
+from kombu import Message, Queue
 
 from celery_dblock.worker.request import LockReleasingRequest
 from tests.support.racing import as_task
@@ -94,3 +95,25 @@ def test_a_header_that_is_changed_on_task_received_reaches_the_pool(app, cleanup
     request.execute_using_pool(pool)
     problem = "the request's headers do not travel from task_received to the pool"
     assert "'note': 'changed'" in repr(pool.apply_async.call_args.kwargs["args"]), changed(problem, "_patch_for_a_slot")
+
+
+def test_a_consumer_gives_each_request_to_the_on_task_request_that_it_has_when_its_strategies_are_made(app):
+    request, _ = receive(app, app.tasks[as_task(app, lambda: None).name])
+    assert isinstance(request, Request), changed("a strategy no longer calls on_task_request", "Intake")
+    source = inspect.getsource(Consumer.__init__)
+    in_time = source.index("self.on_task_request =") < source.index("self.blueprint.apply")
+    assert in_time, changed("a consumer's bootsteps are made before it has on_task_request", "Intake")
+
+
+def test_a_queue_is_consumed_through_its_channels_basic_consume():
+    channel, callback = mock.Mock(), mock.Mock()
+    Queue("name", channel=channel).consume(callback=callback)
+    arguments = channel.basic_consume.call_args.kwargs
+    assert (arguments["queue"], arguments["callback"]) == ("name", callback), changed("Queue.consume", "Intake")
+
+
+def test_the_commands_that_revoke_have_the_names_and_arguments_that_are_patched():
+    arguments = {"revoke": "task_id", "terminate": "task_id", "revoke_by_stamped_headers": "headers"}
+    for name, argument in arguments.items():
+        assert argument in inspect.signature(getattr(control, name)).parameters, changed(name, "_add_intake")
+        assert name in control.Panel.data, changed(name, "_add_intake")
