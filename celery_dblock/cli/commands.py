@@ -152,6 +152,8 @@ def requeue(app: Celery, key: str | None, as_json: bool) -> None:
         print_json({"key": key, "requeued": requeued})
     else:
         say(f"Sent {requeued} call(s) to the broker.")
+    if count := upkeep.count_unfinished(app, key):
+        say(f"{count} more are running. If their worker has died, run this again when their lease has ended.", err=True)
 
 
 @dblock.command()

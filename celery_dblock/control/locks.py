@@ -127,8 +127,12 @@ class Locks:
 
             print(Locks(app).requeue(), "calls are back in the broker")
         """
-        calls = self._calls
-        backlogs = census.of_prefix(calls, "") if key is None else census.of_pattern(calls, _checked(key))
+        calls, pattern = self._calls, None if key is None else _checked(key)
+        for call in census.taken(calls, pattern):
+            # No worker may be left to hand back the calls of one that was killed.
+            if call.returns and not call.ending and call.owned_at + call.ttl <= calls.now():
+                calls.recover(call)
+        backlogs = census.of_pattern(calls, pattern)
         with confirming_connection(self._app) as connection:
             return self._take_out(backlogs, None, lambda call: ending.requeue(self._app, calls, call, connection))
 
@@ -141,7 +145,10 @@ class Locks:
                     try:
                         act(claimed)
                     except Exception:
-                        calls.hand_back(claimed, str(claimed.owner))
+                        # A purged call may be REVOKED by now, so it must not wait again. A worker ends it instead.
+                        if reason is None:
+                            calls.hand_back(claimed, str(claimed.owner))
+                        ending.look_again(calls, claimed)
                         raise
                     done += 1
             ending.look_again(calls, first)

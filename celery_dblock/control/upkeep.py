@@ -53,6 +53,11 @@ def count_parked(app: Celery, pattern: str) -> int:
     return sum(backlog.waiting for backlog in census.of_pattern(Calls(store_for(app)), pattern))
 
 
+def count_unfinished(app: Celery, pattern: str | None) -> int:
+    """Count the parked calls that have started, and that wait again if their worker has died."""
+    return sum(call.returns and not call.ending for call in census.taken(Calls(store_for(app)), pattern))
+
+
 def release(app: Celery, key: str, reset: bool) -> bool:
     return order.release(Calls(store_for(app)), shorten(key), reset)
 

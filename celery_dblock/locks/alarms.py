@@ -48,7 +48,7 @@ class Alarm(NamedTuple):
     @classmethod
     def of(cls, item: Item) -> "Alarm":
         route, due, name = item.position.split(" ")
-        return cls(route, int(due, 16), name, *json.loads(item.body))
+        return cls(route, int(due, 16), name, *json.loads(item.body)[: len(cls._fields) - 3])
 
     def item(self, store: Store) -> Item:
         return store.collections.named("alarms").item(f"{self.route} {self.due:016x} {self.name}", json.dumps(self[3:]))

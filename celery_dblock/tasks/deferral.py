@@ -13,7 +13,7 @@ from celery_dblock import signals
 from celery_dblock.errors import Contended, StoreUnavailable
 from celery_dblock.locks.records import change_soon
 from celery_dblock.policy import duplicates
-from celery_dblock.policy.model import Wait
+from celery_dblock.policy.model import Attempt, Wait
 from celery_dblock.settings import longest_countdown
 from celery_dblock.stores.connect import store_for
 from celery_dblock.tasks import CeleryTask, canvas, destination, headers, ordering, parking, results
@@ -31,12 +31,14 @@ def outage_choice(error: StoreUnavailable, on_store_error: str) -> str:
     return "defer" if isinstance(error, Contended) else on_store_error
 
 
-def defer(task: CeleryTask, key: str, cause: Wait | StoreUnavailable, notes: headers.Notes, is_lock: bool) -> None:
+def defer(
+    task: CeleryTask, key: str, cause: Wait | StoreUnavailable, notes: headers.Notes, attempt: Attempt | None
+) -> None:
     """Have the current call parked, or publish it again with the same id. Stop this delivery by raising ``Ignore``.
 
     `notes` go with it in a header, and this counts the outages in them. If the message can be neither published nor
     handed back, this process has its only copy. Then this pauses and returns, for the caller to try again.
-    `key` names a lock if `is_lock`, and otherwise an entry.
+    `key` names the lock that has refused `attempt` or, without that, an entry.
     """
     request, serializer = task.request, headers.serializer_of(task.request)
     notes["outages"] = outages = notes.get("outages", 0) + 1 if isinstance(cause, StoreUnavailable) else 0
@@ -52,7 +54,7 @@ def defer(task: CeleryTask, key: str, cause: Wait | StoreUnavailable, notes: hea
     # Do this before publishing, or it could overwrite the result. A duplicate's state belongs to its original.
     if task.track_started and cause.reason != "copy":
         results.undo_started(task)
-    parking.wait_in_store(task, key if is_lock else None, cause, notes)
+    parking.wait_in_store(task, attempt.parking if attempt else None, cause, notes)
     if delivery and not delivery.can_return:
         event = announce(task, str(request.id), key, cause, delay)
         raise Ignore(Hold(delay, {**(request.headers or {}), headers.NOTES: json.dumps(notes)}, event))
@@ -61,7 +63,7 @@ def defer(task: CeleryTask, key: str, cause: Wait | StoreUnavailable, notes: hea
     except Exception as error:
         problem = f"Cannot defer {task.name}: {error!r}"
         logs.log_trouble(f"defer {task.name}", logging.WARNING, "defer_failed", problem, task=task.name)
-        if isinstance(error, Unconfirmed) and is_lock:
+        if isinstance(error, Unconfirmed) and attempt:
             # The message may yet arrive, and this one goes on too. Only one of them must run.
             change_soon(store_for(task.app), key, duplicates.note_resend, str(request.id))
         if task.acks_late and isinstance(error, OperationalError | OSError | Unconfirmed):

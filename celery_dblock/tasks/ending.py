@@ -1,8 +1,10 @@
 """Takes a parked call out of the store without running it: to end it with its workflow, or to send it to the broker."""
 
+import contextlib
 import json
 import os
 
+from amqp.exceptions import NotFound
 from celery import Celery, signals
 from celery.app.task import Context
 from celery.exceptions import TaskRevokedError
@@ -15,7 +17,7 @@ from celery_dblock.locks.records import change_lock
 from celery_dblock.policy import marks
 from celery_dblock.tasks import canvas, headers
 from celery_dblock.tasks.ordering import Place
-from celery_dblock.util.broker import CONFIRM_TIMEOUT
+from celery_dblock.util.broker import CONFIRM_TIMEOUT, confirming_connection
 from celery_dblock.util.units import HOUR
 from celery_dblock.waiting import order
 from celery_dblock.waiting.calls import Calls
@@ -34,7 +36,7 @@ def claim(calls: Calls, call: Call, ending: str | None) -> Call | None:
     owner, ttl, now = os.urandom(8).hex(), calls.store.settings.ttl, calls.now()
     if call.state is State.WAITING:
         return calls.take(call, owner, now, ttl, returns=True, ending=ending)
-    taken = call._replace(owner=owner, owned_at=now, ttl=ttl)
+    taken = call._replace(owner=owner, owned_at=now, doubted_at=0, ttl=ttl)
     return taken if calls.change(call, taken) else None
 
 
@@ -67,6 +69,18 @@ def requeue(app: Celery, calls: Calls, call: Call, connection: Connection) -> No
         unpin_marks(calls, call)
         message.with_headers(own).publish(connection, queue_named(app, call.queue), CONFIRM_TIMEOUT)
     calls.finish([call])
+
+
+def dead_letter(app: Celery, call: Call, message: RawMessage) -> None:
+    """Publish a rejected call to its queue's dead-letter exchange, if the app declares one."""
+    arguments = queue_named(app, call.queue).queue_arguments or {}
+    if (exchange := arguments.get("x-dead-letter-exchange")) is not None:
+        routing_key = arguments.get("x-dead-letter-routing-key") or message.routing_key or call.queue
+        # RabbitMQ too discards the message if the exchange does not exist.
+        with contextlib.suppress(NotFound), confirming_connection(app) as connection:
+            if connection.transport.driver_type == "amqp":
+                connection.ensure_connection(max_retries=1)
+                message.publish_to(connection, exchange, routing_key, CONFIRM_TIMEOUT)
 
 
 def pin_marks(calls: Calls, call: Call) -> None:

@@ -216,7 +216,7 @@ class Execution:
             if not isinstance(answer, Wait | StoreUnavailable):
                 return answer
             notes = headers.notes_of(attempt, notes)
-            deferral.defer(task, key, answer, notes, is_lock=True)
+            deferral.defer(task, key, answer, notes, attempt)
 
     def _mind_earlier_result(self, key: str, attempt: Attempt, refusal: Discard | Drop) -> Refusal | None:
         """Stop a duplicate of a finished message by raising ``Ignore``. Returns None if it must run after all."""

@@ -22,8 +22,8 @@ from celery_dblock.waiting import order
 from celery_dblock.waiting.calls import Calls
 from celery_dblock.waiting.model import Call, Lane, is_place, passed_on
 
-_OPTIONS_OF_A_STEP = ("chain", "chord", "group_id", "parent_id", "reply_to")
-"""Celery gives one of these to each step of a workflow."""
+_OPTIONS_OF_A_STEP = ("chain", "chord", "group_id", "parent_id")
+"""Celery gives one of these to each step of a workflow, except the body of a chord."""
 
 _LOOK_AGAIN = SECOND
 
@@ -60,7 +60,7 @@ def send_in_order(
     given_headers.pop(headers.PLACE, None)
     if earlier and earlier.lane == lane:
         own = Place(lane, passed_on(earlier.place))
-    elif given.get("retries") or _takes_its_place_later(given):
+    elif given.get("retries") or _takes_its_place_later(task, given):
         return send(**{**given, "headers": given_headers})
     else:
         own = Place(lane, order.next_place(calls, lane))
@@ -108,9 +108,17 @@ def give_up(task: CeleryTask, own: Place | None) -> None:
             keep_trying(free)
 
 
-def _takes_its_place_later(given: Mapping[str, Any]) -> bool:
-    is_a_step = any(given.get(name) is not None for name in _OPTIONS_OF_A_STEP)
+def _takes_its_place_later(task: CeleryTask, given: Mapping[str, Any]) -> bool:
+    is_a_step = any(given.get(name) is not None for name in _OPTIONS_OF_A_STEP) or _is_body_of_chord(task, given)
     return is_a_step or bool(given.get("eta") or given.get("countdown")) or SLOT in (given.get("headers") or {})
+
+
+def _is_body_of_chord(task: CeleryTask, given: Mapping[str, Any]) -> bool:
+    """That is sent by the last task of the chord's header, or by the task with which Celery polls for them."""
+    sender = task.app.current_worker_task
+    body = sender and sender.request.get("chord")
+    is_own_body = body and (body.get("options") or {}).get("task_id") == given["task_id"]
+    return bool(is_own_body or (sender and sender.name == "celery.chord_unlock"))
 
 
 def _expect(task: CeleryTask, own: Place, task_id: str, patience: int, must_be_sent: bool) -> Call:

@@ -9,6 +9,7 @@ from celery_dblock.locks.acquisition import Answer, acquire
 from celery_dblock.locks.renewal import LeaseKeeper
 from celery_dblock.policy.model import Attempt, Parking, Wait
 from celery_dblock.stores.connect import store_for
+from celery_dblock.stores.items import CollectionsDenied
 from celery_dblock.tasks import CeleryTask, headers, ordering
 from celery_dblock.tasks.delivery import Delivery, Park, Stay, delivery_of, parked_call_of
 from celery_dblock.tasks.options import options_of
@@ -51,6 +52,10 @@ def admit(task: CeleryTask, key: str, attempt: Attempt, notes: headers.Notes) ->
         return ordering.acquire_from_broker(task, key, attempt)
     except StoreUnavailable as error:
         return error
+    except CollectionsDenied:
+        if not (delivery and delivery.call):
+            raise
+        raise Ignore(Stay(SECOND)) from None
 
 
 def take_without_lock(task: CeleryTask) -> None:
@@ -58,14 +63,13 @@ def take_without_lock(task: CeleryTask) -> None:
     if call := parked_call_of(task.request):
         try:
             _take(task, call, call.ttl)
-        except StoreUnavailable:
+        except (StoreUnavailable, CollectionsDenied):
             raise Ignore(Stay(SECOND)) from None
 
 
-def wait_in_store(task: CeleryTask, key: str | None, wait: Wait, notes: headers.Notes) -> None:
-    """Leave by raising ``Ignore`` if the call is to wait in the store. `key` is None unless a lock has refused it."""
-    parking = parking_of(task, key, notes) if key is not None and wait.is_for_a_limit else None
-    if parking and not parking.is_parked:
+def wait_in_store(task: CeleryTask, parking: Parking | None, wait: Wait, notes: headers.Notes) -> None:
+    """Leave by raising ``Ignore`` if the call is to wait in the store."""
+    if parking and not parking.is_parked and wait.is_for_a_limit:
         raise Ignore(Park(Lane.named(parking.lane), wait, dict(notes)))
     if parked_call_of(task.request):
         raise Ignore(Stay(0 if wait.is_for_a_limit else min(wait.delay, SECOND), dict(notes)))

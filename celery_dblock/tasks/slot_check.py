@@ -55,7 +55,7 @@ def _ask_ledger(
                 raise
             if choice == "run":
                 return True
-            deferral.defer(task, entry, error, notes, is_lock=False)
+            deferral.defer(task, entry, error, notes, attempt=None)
 
 
 def _warn(entry: str, cause: str) -> None:

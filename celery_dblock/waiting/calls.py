@@ -16,7 +16,7 @@ from typing import NamedTuple
 from celery_dblock.errors import ConfigurationError
 from celery_dblock.locks import alarms
 from celery_dblock.locks.alarms import Alarm
-from celery_dblock.stores.items import Item, Range
+from celery_dblock.stores.items import CollectionsDenied, Item, Range
 from celery_dblock.stores.store import Store
 from celery_dblock.util.text import digest
 from celery_dblock.util.units import DAY
@@ -86,7 +86,10 @@ class Calls:
 
     def has_receipt(self, fingerprint: str) -> bool:
         """Whether a message has been parked by a worker that could not tell the broker so."""
-        return self._collections.first(self._receipts(fingerprint)) is not None
+        try:
+            return self._collections.first(self._receipts(fingerprint)) is not None
+        except CollectionsDenied:
+            return False  # That is why its parking failed.
 
     def expect(self, call: Call) -> None:
         self._collections.add(self._item(call), *self._attachments(call))
@@ -100,7 +103,7 @@ class Calls:
         found: Call | None = call
         while found and found.state is State.WAITING:
             taken = found._replace(
-                state=State.TAKEN, owner=owner, owned_at=now, ttl=ttl, returns=returns, ending=ending
+                state=State.TAKEN, owner=owner, owned_at=now, doubted_at=0, ttl=ttl, returns=returns, ending=ending
             )
             if self.change(found, taken):
                 return taken
@@ -114,6 +117,13 @@ class Calls:
                 self.finish([found])
             elif self.change(found, found._replace(state=State.WAITING, owner=None, ending=None, **changes)):  # type: ignore[arg-type]
                 return
+
+    def recover(self, call: Call) -> None:
+        """Do with the call of a dead owner what a broker would, unless the call has changed since it was read."""
+        if call.returns:
+            self.hand_back(call, str(call.owner), is_redelivered=True)
+        elif self.change(call, call._replace(owner=os.urandom(8).hex())):
+            self.finish([call])
 
     def _has_gone_on(self, call: Call) -> bool:
         """Whether an ordered run has sent its retry or replacement. Running it again would send a second, out of order.
@@ -143,11 +153,14 @@ class Calls:
         found, _ = self.read(*(self._calls.starting_with(f"{state.value} {lane.name} {place}") for state in states))
         return next((call for calls in found for call in calls), None)
 
-    def named(self, name: str) -> Iterator[tuple[Lane, str]]:
-        """Yield the lane and the place of each call that has a name."""
-        for item in self._collections.each(self._names.starting_with(f"{name} ", _PAGE)):
-            lane, _, place = item.body.rpartition(" ")
-            yield Lane.named(lane), place
+    def with_name(self, name: str, limit: int) -> Range:
+        return self._names.starting_with(f"{name} ", limit)
+
+    def places_in(self, named: Range) -> tuple[list[tuple[Lane, str]], Range | None]:
+        """Read a range from `with_name`. Returns the lane and place of each call, and what may be left of the range."""
+        [items], _ = self._collections.read(named)
+        places = [(Lane.named(lane), place) for lane, _, place in (item.body.rpartition(" ") for item in items)]
+        return places, named.after(items[-1].position) if len(items) == named.limit else None
 
     def within(self, state: State, start: str, limit: int = _PAGE) -> Range:
         """The range of the calls whose lanes' names start with some text."""
@@ -165,7 +178,7 @@ class Calls:
         return map(call_in, self._collections.each(within))
 
     def _item(self, call: Call) -> Item:
-        return self._calls.item(f"{call.state.value} {call.lane.name} {call.place}", json.dumps(call[3:]))
+        return self._calls.item(f"{call.state.value} {call.lane.name} {call.place}", json.dumps([*call[3:-1], *call.unknown]))
 
     def _message(self, call: Call, body: str = "") -> Item:
         """Each has a collection to itself, so that no key in Redis grows large."""
@@ -191,7 +204,8 @@ def lane_name_in(item: Item) -> str:
 def call_in(item: Item) -> Call:
     try:
         state, place = State(item.position[0]), item.position.rpartition(" ")[2]
-        call = Call(state, Lane.named(lane_name_in(item)), place, *json.loads(item.body))
+        fields, known = json.loads(item.body), len(Call._fields) - 4
+        call = Call(state, Lane.named(lane_name_in(item)), place, *fields[:known])
     except (TypeError, ValueError):
         raise ConfigurationError(f"The parked call {item.position!r} is damaged: delete it") from None
-    return call._replace(names=tuple(call.names))
+    return call._replace(names=tuple(call.names), unknown=tuple(fields[known:]))

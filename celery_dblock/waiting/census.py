@@ -1,5 +1,6 @@
 """Counts and lists parked calls, at a cost that grows with the lanes and not with the calls."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -30,11 +31,24 @@ def of_key(calls: Calls, key: str) -> Iterator[Backlog]:
     return _backlogs(calls, calls.within(State.WAITING, f"{spelled(shorten(key))} "))
 
 
-def of_pattern(calls: Calls, pattern: str) -> Iterator[Backlog]:
-    """A pattern is a key, or "NAME:*" for a name and all of its keys."""
-    if not pattern.endswith(":*"):
-        return of_key(calls, pattern)
-    return itertools.chain(of_key(calls, pattern[:-2]), of_prefix(calls, pattern[:-1]))
+def of_pattern(calls: Calls, pattern: str | None) -> Iterator[Backlog]:
+    """A pattern is a key, "NAME:*" for a name and all of its keys, or None for every key."""
+    for start in _starts_of_lanes(pattern):
+        yield from _backlogs(calls, calls.within(State.WAITING, start))
+
+
+def taken(calls: Calls, pattern: str | None) -> Iterator[Call]:
+    """Yield the calls that are running or being ended, or were when their worker died."""
+    with contextlib.suppress(CollectionsDenied):
+        for start in _starts_of_lanes(pattern):
+            yield from calls.each(calls.within(State.TAKEN, start))
+
+
+def _starts_of_lanes(pattern: str | None) -> list[str]:
+    if pattern is None:
+        return [""]
+    key = pattern.removesuffix(":*")
+    return [f"{spelled(shorten(key))} ", *([] if key == pattern else [spelled(f"{key}:")])]
 
 
 def _backlogs(calls: Calls, within: Range) -> Iterator[Backlog]:

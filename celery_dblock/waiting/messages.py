@@ -1,7 +1,7 @@
 """A broker's message as it is kept in the store, and sent back to a broker. Its body is never decoded here."""
 
 import base64
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kombu import Connection, Message, Producer, Queue
@@ -76,12 +76,17 @@ class RawMessage(NamedTuple):
 
     def publish(self, connection: Connection, queue: Queue, timeout: float) -> None:
         """Put it into that one queue, through no exchange."""
+        self.publish_to(connection, "", queue.name, timeout, [queue])
+
+    def publish_to(
+        self, connection: Connection, exchange: str, routing_key: str, timeout: float, declare: Sequence[Queue] = ()
+    ) -> None:
         properties = {name: self.properties[name] for name in _PROPERTIES_TO_PUBLISH if self.properties.get(name)}
         Producer(connection).publish(
             self.body,
-            exchange="",
-            routing_key=queue.name,
-            declare=[queue],
+            exchange=exchange,
+            routing_key=routing_key,
+            declare=list(declare),
             content_type=self.content_type,
             content_encoding=self.content_encoding,
             compression=self.headers.get("compression"),

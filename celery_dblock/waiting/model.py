@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from celery_dblock.util.text import digest
+from celery_dblock.util.units import SECOND
 
+_TIME_TO_ANSWER = 3 * SECOND
 _ORDERED = "ordered"
 _PLACE = "[0-9a-f]{16}-[0-9a-f]{8}-[0-9a-f]{6}"
 
@@ -109,6 +111,20 @@ class Call(NamedTuple):
     """Why it was taken, if that was to end it: "revoked", "expired" or "purged"."""
     is_sent: bool = False
     """For an expected retry or replacement, whether the broker is known to have its message."""
+    doubted_at: int = 0
+    """When a worker found that the lease was not being renewed, or else zero."""
+    unknown: tuple[Any, ...] = ()
+    """The fields that a later release has added, which are kept as they are."""
+
+    @property
+    def lapses_at(self) -> int:
+        """When the owner of a taken call is doubted or, if it has been, is taken to be dead.
+
+        A lease also runs out in a store outage. The doubt gives an owner that is alive the time to say so afterwards.
+        """
+        if self.doubted_at:
+            return self.doubted_at + _TIME_TO_ANSWER
+        return self.owned_at + max(self.ttl - _TIME_TO_ANSWER, self.ttl * 2 // 3)
 
     @property
     def id(self) -> str:

@@ -47,6 +47,9 @@ class Worker(Protocol):
     def limits_of(self, task: str) -> Limits | None:
         """Return None for a task that has no limits, or no longer exists."""
 
+    def is_throttling(self, task: str) -> bool:
+        """Whether it has enough calls of a task that wait for Celery's own ``rate_limit``."""
+
     def has(self, call: Call) -> bool:
         """Whether it has been offered the call and is not done with it."""
 
@@ -69,15 +72,15 @@ class Outlook(NamedTuple):
     has_more: bool = False
     is_shared: bool = False
     """The lock is being passed between lanes or routes, which other workers may serve."""
-    alarm: int | None = None
-    """When the lane's next alarm is due, as far as is known."""
+    alarm: Alarm | None = None
+    """The lane's next alarm, as far as is known."""
 
 
 def digest_of(limits: Limits | None) -> str:
     return digest(repr(limits and (limits.concurrency, limits.interval, limits.rate)))[:8]
 
 
-def review(calls: Calls, lane: Lane, worker: Worker, rung: Sequence[Item] = (), alarm: int | None = None) -> Outlook:
+def review(calls: Calls, lane: Lane, worker: Worker, rung: Sequence[Item] = (), alarm: Alarm | None = None) -> Outlook:
     """`rung` has the lane's alarms that are due, and `alarm` is from the worker's last review of the lane."""
     return _Review(calls, lane, worker, rung).run(alarm)
 
@@ -93,7 +96,7 @@ class _Review:
         self._room = min(room, _MOST_OFFERS)
         self._read()
 
-    def run(self, alarm: int | None) -> Outlook:
+    def run(self, alarm: Alarm | None) -> Outlook:
         if self._recover():
             self._read()
         seen = Outlook(waiting=len(self._waiting), has_more=len(self._waiting) == self._room + _WINDOW)
@@ -122,21 +125,21 @@ class _Review:
         """Deal with the leases that have ended and the places that are no longer held. Returns whether any were."""
         arrived = {call.place for call in (*self._waiting, *self._taken)}
         over = [call for call in self._expected if call.place in arrived or (call.expires or 0) <= self._now]
-        lapsed = [call for call in self._taken if call.owned_at + call.ttl <= self._now]
-        for call in lapsed:
-            if call.ending:
-                self._end(call, call.ending)
-            elif call.returns:
-                self._calls.hand_back(call, str(call.owner), is_redelivered=True)
-            else:
-                over.append(call)
         self._calls.finish(over)
+        lapsed = [call for call in self._taken if call.lapses_at <= self._now]
+        for call in lapsed:
+            if not call.doubted_at:
+                self._calls.change(call, call._replace(doubted_at=self._now))
+            elif call.ending:
+                self._end(call, call.ending)
+            else:
+                self._calls.recover(call)
         return bool(over or lapsed)
 
     def _candidates(self) -> list[Call]:
         """Return the calls that are to start next, in order, and note when any other may become one."""
         now = self._now
-        self._times += [max(call.owned_at + call.ttl, now + SECOND) for call in self._taken]
+        self._times += [max(call.lapses_at, now + SECOND) for call in self._taken]
         waiting = self._waiting
         if self._lane.is_ordered and waiting:
             limits = self._worker.limits_of(waiting[0].task)
@@ -172,6 +175,9 @@ class _Review:
         offered = [call for call in candidates if self._is_offered(call)]
         advice, pause = self._ask_locks(first, has_offers=bool(offered))
         could_start = [call for call in candidates if call not in offered][: max(advice.starts - len(offered), 0)]
+        if could_start and self._worker.is_throttling(first.task):
+            could_start = []
+            self._times.append(self._now + SECOND)
         offered += [new for call in could_start[: self._room] if (new := self._offer(call))]
         lacks_room = len(could_start) > self._room
         if lacks_room:
@@ -206,24 +212,21 @@ class _Review:
         self._worker.offer(offered)
         return offered
 
-    def _set_alarm(self, known: int | None) -> int | None:
-        """Set the next alarm, and only then remove those that have rung. Returns when the next is due."""
+    def _set_alarm(self, known: Alarm | None) -> Alarm | None:
+        """Set the next alarm and return it. Only then are those that have rung removed."""
         own = None
         if self._times:
             due = min(self._times)
             if self._now < due < self._now + SECOND:
                 # The worker's own timer is more exact. This is for its death, and one a second is enough for that.
                 due = (self._now // SECOND + 1) * SECOND
-            if not self._rung and known is not None and self._will_do(known, due):
+            # Only an alarm that is not due yet is sure to be there still.
+            if not self._rung and known and known.route == self._route and self._now < known.due <= due:
                 return known
-            own = self._alarm(due).item(self._store)
-            self._store.collections.add(own)
+            own = self._alarm(due)
+            self._store.collections.add(own.item(self._store))
         self._store.collections.remove(self._rung)
-        return Alarm.of(own).due if own else None
-
-    def _will_do(self, known: int, due: int) -> bool:
-        """An alarm that is not due is still there. So, most likely, is one that was set to ring a moment ago."""
-        return self._now < known <= due or due - SECOND < known <= due <= self._now
+        return own
 
     def _alarm(self, due: int) -> Alarm:
         task = self._first.task if self._first and self._worker.serves(self._route) else None

@@ -9,9 +9,11 @@ from typing import Any
 from kombu import Message
 
 from celery_dblock.errors import StoreUnavailable
+from celery_dblock.stores.items import CollectionsDenied
 from celery_dblock.tasks import ending, headers
 from celery_dblock.tasks.delivery import Delivery, Stay
 from celery_dblock.tasks.ordering import Place
+from celery_dblock.util import jitter
 from celery_dblock.util.threads import heartbeat
 from celery_dblock.util.units import SECOND
 from celery_dblock.waiting.calls import Calls
@@ -22,7 +24,9 @@ from celery_dblock.waiting.model import Call, State
 class DispatchedMessage(Message):
     """It is settled once. `on_settled` gets it then, with what must still be written to the store."""
 
-    is_reserved = is_started = is_forgotten = is_settled = has_stayed = False
+    is_reserved = is_started = is_forgotten = is_settled = is_rejected = has_stayed = False
+    is_throttled = False
+    """Celery is keeping it back for its task's ``rate_limit``."""
 
     def __init__(
         self,
@@ -45,6 +49,7 @@ class DispatchedMessage(Message):
         self._settle(self._finish)
 
     def reject(self, requeue: bool = False) -> None:
+        self.is_rejected = not requeue
         self._settle(lambda: self._hand_back(is_redelivered=True) if requeue else self._finish())
 
     def stay(self, stay: Stay) -> None:
@@ -99,17 +104,21 @@ class DispatchedMessage(Message):
     def _hand_back(self, **changes: object) -> None:
         self._calls.hand_back(self.call, str(self.call.owner), **changes)
 
-    def _renew_later(self, share: float = 1 / 3) -> None:
-        heartbeat.schedule(self._renew, time.monotonic() + share * self.call.ttl / SECOND)
+    def _renew_later(self, has_failed: bool = False) -> None:
+        usual = self.call.ttl / SECOND / 3
+        heartbeat.schedule(
+            self._renew, time.monotonic() + (jitter.around(min(usual / 4, 0.5)) if has_failed else usual)
+        )
 
     def _renew(self) -> None:
         """The lease begins when the task's process takes the call. Until then there is only an offer, which lapses."""
-        share, is_taken = 1 / 12, True
-        with contextlib.suppress(StoreUnavailable):
+        is_taken = has_failed = True
+        with contextlib.suppress(StoreUnavailable, CollectionsDenied):
             found = self._calls.find(self.call.lane, self.call.place)
             is_taken = found is not None and found.state is State.TAKEN and found.owner == self.call.owner
             if found and is_taken:
-                self._calls.change(found, found._replace(owned_at=self._calls.now()))
-            share = 1 / 3
+                has_failed = not self._calls.change(found, found._replace(owned_at=self._calls.now(), doubted_at=0))
+            else:
+                has_failed = False
         if not self.is_settled and (is_taken or self.is_started or not self.is_forgotten):
-            self._renew_later(share)
+            self._renew_later(has_failed)

@@ -14,7 +14,7 @@ from typing import Protocol
 from celery import Celery
 from kombu.serialization import prepare_accept_content
 
-from celery_dblock.errors import ConfigurationError, StoreUnavailable
+from celery_dblock.errors import StoreUnavailable
 from celery_dblock.locks import alarms
 from celery_dblock.locks.alarms import Alarm
 from celery_dblock.policy.model import Limits
@@ -29,7 +29,7 @@ from celery_dblock.waiting.choice import broker_name
 from celery_dblock.waiting.model import Call, Lane, route_of, whole_broker
 from celery_dblock.waiting.review import digest_of, review
 from celery_dblock.worker.dispatched import DispatchedMessage
-from celery_dblock.worker.endings import Endings
+from celery_dblock.worker.endings import Endings, log_damage
 from celery_dblock.worker.mailboxes import Job, Mailbox
 from celery_dblock.worker.parker import Parker, Refused
 from celery_dblock.worker.sweep import PAGE, Sweep
@@ -39,7 +39,9 @@ _WAIT_FOR_ROOM = 0.05
 """A lane that is due waits this long for room here. Then it is reviewed anyway, which passes it on to other workers."""
 
 _AFTER_FAILURE = 0.5
+_AFTER_DENIAL = 2.0
 _MOST_ALARMS_KNOWN = 1000
+_MOST_THROTTLED = 100
 
 
 class Consumer(Protocol):
@@ -76,7 +78,7 @@ class Dispatcher:
     def __init__(self, app: Celery, consumer: Consumer, has_children: bool) -> None:
         self._app, self._consumer, self._broker = app, consumer, broker_name(app)
         self.route = route_of(self._broker, "")
-        self.is_running = True
+        self.is_running = self.has_rights = True
         self.parker = Parker(app, self)
         self._endings = Endings(app, self.route, self.on_the_side, consumer.send_event)
         self._accept = prepare_accept_content(app.conf.accept_content)
@@ -84,7 +86,7 @@ class Dispatcher:
         self._chores: deque[tuple[float, Job]] = deque()
         self._due: dict[Lane, _Due] = {}
         """In the order in which they get the worker's room."""
-        self._alarms: dict[Lane, int | None] = {}
+        self._alarms: dict[Lane, Alarm | None] = {}
         self._messages: dict[str, DispatchedMessage] = {}
         self._is_busy = False
         # These are jobs of their own, so that scheduling one cannot put off a step that has been asked for sooner.
@@ -111,8 +113,8 @@ class Dispatcher:
         dispatching.schedule(self._step_to_park, self.parker.add(refused))
 
     def revoke(self, names: list[str]) -> None:
-        for name in names:
-            self.later(partial(self._endings.revoke, name))
+        self._endings.revoke(names)
+        self.poke()
 
     def connection(self) -> int:
         return self._consumer.connection
@@ -135,11 +137,12 @@ class Dispatcher:
         while self._has_work() and time.monotonic() < give_up:
             time.sleep(0.01)
         self.is_running = False
+        self.parker.send_rest_back()
         self._side_jobs.close()
         self._side_thread.join(max(give_up - time.monotonic(), 0))
 
     def _has_work(self) -> bool:
-        return bool(self._chores or len(self.parker) or len(self._side_jobs) or self._is_busy)
+        return bool(self._chores or self._endings.revoked or len(self.parker) or len(self._side_jobs) or self._is_busy)
 
     # For `review` and the parker.
 
@@ -149,7 +152,7 @@ class Dispatcher:
     def room(self) -> tuple[int, bool]:
         """A worker that the broker keeps busy never has an idle slot. Parked calls then queue up with the others."""
         slots, requests = self._consumer.load()
-        own = [message for message in self._messages.values() if not message.is_settled]
+        own = [message for message in self._messages.values() if not (message.is_settled or message.is_throttled)]
         others = requests - sum(message.is_reserved for message in own)
         if not self._consumer.queues():
             return 0, False
@@ -159,6 +162,9 @@ class Dispatcher:
 
     def limits_of(self, task: str) -> Limits | None:
         return limits_of(self._app.tasks.get(task))
+
+    def is_throttling(self, task: str) -> bool:
+        return sum(each.is_throttled and each.call.task == task for each in self._messages.values()) >= _MOST_THROTTLED
 
     def has(self, call: Call) -> bool:
         return call.id in self._messages
@@ -195,13 +201,15 @@ class Dispatcher:
         try:
             self._do_chores()
             self.parker.park_batch(self._calls)
+            if len(self._side_jobs) < PAGE:
+                self._endings.revoke_some()
             self._sweep_if_due()
             self._review_due_lanes()
             again = self._next_step()
         except StoreUnavailable:
             pass
         except CollectionsDenied as denial:
-            self.is_running = bool(self._messages or len(self.parker))
+            self.has_rights, again = False, time.monotonic() + _AFTER_DENIAL
             logs.log_trouble("rights to wait", logging.WARNING, "park_failed", str(denial))
         finally:
             self._is_busy = False
@@ -211,14 +219,15 @@ class Dispatcher:
         now, has_room = time.monotonic(), self.room()[0] > 0
         lanes = (min(due.anyway, due.with_room if has_room else now + _WAIT_FOR_ROOM) for due in self._due.values())
         sweep = self._sweep.due if self._consumer.queues() else now + 1
-        return min([sweep, *lanes, *(at for at, _ in self._chores.copy())])
+        revokes = now + (0 if len(self._side_jobs) < PAGE else _WAIT_FOR_ROOM) if self._endings.revoked else math.inf
+        return min([sweep, revokes, *lanes, *(at for at, _ in self._chores.copy())])
 
     def _do_chores(self) -> None:
         for _ in range(len(self._chores)):
             at, chore = self._chores.popleft()
             try:
                 chore() if at <= time.monotonic() else self._chores.append((at, chore))
-            except StoreUnavailable:
+            except (StoreUnavailable, CollectionsDenied):
                 self._chores.append((time.monotonic() + _AFTER_FAILURE, chore))
 
     def _sweep_if_due(self) -> None:
@@ -232,7 +241,8 @@ class Dispatcher:
         alarms.dispatchers[store := store_for(self._app)] = self._pipe.send
         routes = [alarms.ANY_WORKER, *([whole_broker(self.route)] if len(self._side_jobs) < PAGE else [])]
         routes += served if has_room and len(self._due) < 2 * PAGE else []
-        for item in self._sweep.run(store, routes, served):
+        rung, self.has_rights = self._sweep.run(store, routes, served), True
+        for item in rung:
             alarm = Alarm.of(item)
             if alarm.place:
                 self._endings.expire(item)
@@ -264,13 +274,13 @@ class Dispatcher:
         due = self._due.pop(lane)
         try:
             outlook = review(self._calls, lane, self, list(due.rung.values()), self._alarms.pop(lane, None))
-        except StoreUnavailable:
+        except (StoreUnavailable, CollectionsDenied):
             due.with_room = due.anyway = time.monotonic() + _AFTER_FAILURE
             self._due[lane] = due
             return
-        except ConfigurationError as error:
-            # Something of this lane is damaged. Its alarm stays, and the other lanes go on.
-            logs.log_trouble(f"lane {lane.name}", logging.ERROR, "lane_invalid", str(error))
+        except Exception as error:
+            # Its alarm stays, and the other lanes go on.
+            log_damage(lane, error)
             return
         self._alarms[lane] = outlook.alarm
         if len(self._alarms) > _MOST_ALARMS_KNOWN:
@@ -285,14 +295,17 @@ class Dispatcher:
 
     def _settled(self, message: DispatchedMessage, write: Job) -> None:
         def chore() -> None:
-            write()
             if self._messages.get(message.call.id) is message:
                 del self._messages[message.call.id]
+            write()
             # A call that did not run would be refused again just as quickly.
             at = time.monotonic() + (_WAIT_FOR_ROOM / 5 if message.has_stayed else 0)
             self._expect(message.call.lane, at, at + _WAIT_FOR_ROOM)
 
-        self.later(chore)
+        if message.is_rejected:
+            self._endings.dead_letter(message.call, message.raw, then=partial(self.later, chore))
+        else:
+            self.later(chore)
 
     def _pass_on_lanes(self) -> None:
         """Other workers must hear of the lanes that this one would have looked at next."""

@@ -1,6 +1,7 @@
 """The consumer's bootstep. It notes which queue each message came from, and lets the dispatcher into the worker."""
 
 import contextlib
+import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from datetime import datetime, timedelta, timezone
@@ -13,16 +14,18 @@ from kombu import Message
 from kombu.serialization import prepare_accept_content
 from kombu.utils.functional import maybe_list
 
+from celery_dblock.locks.records import keep_trying
 from celery_dblock.stores.connect import store_for
-from celery_dblock.tasks import headers
+from celery_dblock.tasks import headers, ordering
 from celery_dblock.tasks.delivery import Delivery, Hold, Park
 from celery_dblock.tasks.options import options_of
 from celery_dblock.tasks.parking import lane_of
 from celery_dblock.tasks.wrapping import locking_class
 from celery_dblock.telemetry import metrics
-from celery_dblock.waiting import census
+from celery_dblock.waiting import census, order
 from celery_dblock.waiting.calls import Calls, name_of, names_of_stamp
 from celery_dblock.waiting.messages import LARGEST, RawMessage
+from celery_dblock.worker import patches
 from celery_dblock.worker.bootstep import place_to_wait
 from celery_dblock.worker.dispatched import DispatchedMessage
 from celery_dblock.worker.dispatcher import Dispatcher
@@ -59,6 +62,8 @@ class Intake(bootsteps.StartStopStep):
             self.dispatcher = Dispatcher(self._app, self, self._has_children)
         # Patch: the consumer's ``on_task_request``. A call that would only be refused need not go to the pool.
         self._to_pool, consumer.on_task_request = consumer.on_task_request, self._on_request
+        patches.before_rate_limit(consumer, self._before_rate_limit)
+        patches.before_discarding(consumer, self._free_place)
 
     def start(self, consumer: Any) -> None:
         self._name_queues(consumer.task_consumer.channel)
@@ -70,6 +75,7 @@ class Intake(bootsteps.StartStopStep):
         elif not self._is_served:
             self._mailbox.serve_on_thread()
         if self.dispatcher and not self._is_served:
+            patches.keep_jobs_in_children(consumer.pool)
             metrics.watch_backlogs(self._backlogs)
         self._is_served = True
         if self.dispatcher:
@@ -98,7 +104,7 @@ class Intake(bootsteps.StartStopStep):
         can_return = not is_broadcast or self._consumer.connection.transport.driver_type == "amqp"
         is_lasting = can_return and not (queue and (queue.auto_delete or queue.exclusive))
         route = fingerprint = None
-        if self.dispatcher and self.dispatcher.is_running and is_lasting and len(message.body) <= LARGEST:
+        if self.dispatcher and self.dispatcher.has_rights and is_lasting and len(message.body) <= LARGEST:
             route = self.dispatcher.route_for(queue_name)
             if (message.delivery_info or {}).get("redelivered"):
                 fingerprint = RawMessage.of(message).fingerprint(queue_name)
@@ -157,19 +163,39 @@ class Intake(bootsteps.StartStopStep):
         basic_consume = channel.basic_consume
 
         def consume(queue: str, *args: Any, callback: Callable[[Any], object], **kwargs: Any) -> object:
-            return basic_consume(queue, *args, callback=lambda raw: self._receive(raw, queue, callback), **kwargs)
+            def receive(raw: Any) -> None:
+                if self.dispatcher:
+                    self.dispatcher.parker.delivered_at = time.monotonic()
+                self._receive(raw, queue, callback)
+
+            return basic_consume(queue, *args, callback=receive, **kwargs)
 
         channel.basic_consume = consume
 
     def _on_request(self, request: Any) -> None:
         if isinstance(request.message, DispatchedMessage):
-            request.message.is_reserved = True
-        elif park := self._sure_to_wait(request):
+            request.message.is_reserved, request.message.is_throttled = True, False
+        if not self._park_at_once(request):
+            self._to_pool(request)
+
+    def _before_rate_limit(self, request: Any) -> bool:
+        """Returns True for a call that has been parked, and so must use up its ``rate_limit`` only when it runs."""
+        if isinstance(request.message, DispatchedMessage) and self.dispatcher:
+            request.message.is_throttled = True
+            self.dispatcher.poke()
+        return self._park_at_once(request)
+
+    def _park_at_once(self, request: Any) -> bool:
+        if park := self._sure_to_wait(request):
             state.task_ready(request)
             self._prefetch_another(request)
             request.park(park)
-            return
-        self._to_pool(request)
+        return park is not None
+
+    def _free_place(self, message: Any) -> None:
+        """An ordered call whose message Celery throws away must not hold up the calls behind it."""
+        if place := ordering.place_in(message.headers):
+            keep_trying(lambda: order.give_up(Calls(store_for(self._app)), *place))
 
     def _prefetch_another(self, request: Any) -> None:
         """Read on while a call is being parked, as Celery does for one with an ETA. That makes for larger batches."""
@@ -189,6 +215,8 @@ class Intake(bootsteps.StartStopStep):
         delivery: Delivery | None = getattr(request, "delivery", None)
         # Without an event loop, acknowledging it from here could take seconds.
         if not (self.dispatcher and self._consumer.hub and delivery and delivery.route and locking_class(request.task)):
+            return None
+        if delivery.call:
             return None
         options, parker = options_of(request.task), self.dispatcher.parker
         is_simple = options.on_conflict == "defer" and not (

@@ -35,7 +35,10 @@ _GATHER = 0.01
 """After one batch, the next is given this long to fill. A call that comes alone is parked at once."""
 
 _KEEP_RECEIPTS = 2.0
-"""For how long after an acknowledgement the connection must last, before the broker is taken to have had it."""
+"""The broker has had an acknowledgement, if it delivers a message on the same connection this much later."""
+
+_KEEP_RECEIPTS_IN_SILENCE = 900.0
+"""It has also had it if the connection lasts this long. One that has gone silent is only noticed after minutes."""
 
 _RECEIPTS_AT_ONCE = 100
 
@@ -72,6 +75,10 @@ class Parker:
         self._refused: deque[Refused] = deque()
         self.backlogs = Backlogs()
         self._receipts: deque[tuple[float, int, list[Item]]] = deque()
+        self._unsaved: dict[object, Refused] = {}
+        """By their requests, the calls that are neither in the store nor known to be in the broker."""
+        self.delivered_at = -math.inf
+        """When the broker last delivered a message to this worker, on the monotonic clock."""
         self._parked_at = 0.0
         self._clock_offset = -(2**62)
 
@@ -85,6 +92,7 @@ class Parker:
 
     def add(self, refused: Refused) -> float:
         """Return when it is due to be parked."""
+        self._unsaved[refused.request] = refused
         self._refused.append(refused)
         return min(self.due, self._parked_at + _GATHER)
 
@@ -103,16 +111,28 @@ class Parker:
             for refused in batch:
                 self._around.on_the_side(partial(self._send_back, refused))
             return
+        for refused in batch:
+            self._unsaved.pop(refused.request, None)
         self._around.on_consumer(lambda: self._acknowledge(batch, receipts))
         self._around.later(lambda: self._tidy_up(calls, parked, [place for place in places if place]))
         for lane in {call.lane: None for call in parked}:
             own = [(refused, call) for refused, call in zip(batch, parked, strict=True) if call.lane == lane]
             self._announce(calls, lane, own, [item for item in alarms if Alarm.of(item).lane == lane.name])
 
+    def send_rest_back(self) -> None:
+        """The worker is stopping. It has the only copy of a call that has been acknowledged and not parked."""
+        acknowledged = [refused for refused in list(self._unsaved.values()) if refused.request.acknowledged]
+        while acknowledged and self._send_back(acknowledged[0]):
+            del acknowledged[0]
+        for request in (refused.request for refused in acknowledged):
+            problem = f"{request.type}[{request.id}] is lost, as the worker is stopping with no store and no broker"
+            logs.log(logging.ERROR, "call_lost", problem, task=request.type, task_id=request.id)
+
     def clear_receipts(self, calls: Calls) -> None:
         """Those of a connection that has been lost are left to expire, since their messages may come again."""
         due: list[Item] = []
-        while self._receipts and self._receipts[0][0] + _KEEP_RECEIPTS <= time.monotonic():
+        before = max(self.delivered_at - _KEEP_RECEIPTS, time.monotonic() - _KEEP_RECEIPTS_IN_SILENCE)
+        while self._receipts and self._receipts[0][0] <= before:
             _, connection, receipts = self._receipts.popleft()
             due += receipts if connection == self._around.connection() else []
         for start in range(0, len(due), _RECEIPTS_AT_ONCE):
@@ -128,6 +148,8 @@ class Parker:
             if refused.delivery.call or not is_taken_back:
                 batch.append(refused)
                 size += len(refused.request.message.body)
+            else:
+                self._unsaved.pop(refused.request, None)
         return batch
 
     def _arrival_of(self, calls: Calls, refused: Refused) -> tuple[Arrival, Call | None]:
@@ -205,8 +227,10 @@ class Parker:
 
         self._around.on_the_side(send)
 
-    def _send_back(self, refused: Refused) -> None:
+    def _send_back(self, refused: Refused) -> bool:
         """Parking may have worked although it seemed to fail, so the next worker looks for its receipt."""
+        if not self._unsaved.pop(refused.request, None):
+            return True  # Another thread is sending it.
         request, notes = refused.request, {**refused.park.notes, "receipt": _fingerprint_of(refused)}
         message = _raw_message_of(request).with_headers({headers.NOTES: json.dumps(notes)})
         try:
@@ -216,9 +240,11 @@ class Parker:
         except Exception as error:
             problem = f"Cannot defer {request.type}: {error!r}"
             logs.log_trouble(f"defer {request.type}", logging.WARNING, "defer_failed", problem, task=request.type)
+            self._unsaved[request] = refused
             self._around.later(partial(self.add, refused), delay=1)
-        else:
-            self._around.on_consumer(request.acknowledge_parked)
+            return False
+        self._around.on_consumer(request.acknowledge_parked)
+        return True
 
 
 def _raw_message_of(request: Any) -> RawMessage:

@@ -14,6 +14,8 @@ from celery.app.annotations import resolve_all
 from celery.utils.imports import symbol_by_name
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from celery.worker import WorkController
     from celery.worker.consumer import Consumer
     from celery.worker.request import Request
@@ -124,6 +126,52 @@ def _add_intake(app: Celery) -> None:
     for name in ("revoke", "terminate", "revoke_by_stamped_headers"):
         if not hasattr(Panel.data[name], "ends_parked_calls"):
             patch(name)
+
+
+def before_rate_limit(consumer: Any, takes_over: Callable[[Any], bool]) -> None:
+    """Patch: the consumer's ``_limit_task``. A request that waits there for its ``rate_limit`` needs no pool slot."""
+    limit_task = consumer._limit_task
+    consumer._limit_task = lambda request, *args: takes_over(request) or limit_task(request, *args)
+
+
+def before_discarding(consumer: Any, note: Callable[[Any], None]) -> None:
+    """Patch: the consumer's handlers of messages that it cannot use. No signal covers all three."""
+
+    def patch(name: str, position: int) -> None:
+        def handler(*args: Any) -> object:
+            note(args[position])
+            return inner(*args)
+
+        inner = getattr(consumer, name)
+        setattr(consumer, name, handler)
+
+    for name, position_of_message in {"on_unknown_task": 1, "on_invalid_task": 1, "on_decode_error": 0}.items():
+        patch(name, position_of_message)
+
+
+def keep_jobs_in_children(pool: Any) -> None:
+    """Patch: a prefork pool's ``flush``, which Celery calls when it loses the broker.
+
+    That makes the pool forget jobs that are already in a child: in Celery 5.5 all of them, and later those that the
+    child has yet to accept. We would never hear that such a call is to be parked, or that a parked one is over.
+    """
+    if not (flush := getattr(pool, "flush", None)) or not hasattr(flush.__self__, "_cache"):
+        return
+
+    def is_awaited(job: Any) -> bool:
+        delivery = getattr(getattr(job._accept_callback, "__self__", None), "delivery", None)
+        # The broker delivers again a message that no child has accepted.
+        return bool(delivery and (job._accepted or (delivery.call and job._write_to)))
+
+    def flush_and_restore() -> None:
+        jobs = flush.__self__._cache
+        awaited = {number: job for number, job in list(jobs.items()) if is_awaited(job)}
+        try:
+            flush()
+        finally:
+            jobs.update({number: job for number, job in awaited.items() if not job.ready()})
+
+    pool.flush = flush_and_restore
 
 
 def _check_slots_of_plain_tasks(app: Celery) -> list[CeleryTask]:

@@ -31,9 +31,6 @@ _EXIT_TIMEOUT = 60.0
 class LockReleasingRequest(WaitingRequest):
     """Releases the lock of a child that dies, and sends the events of calls that a child dropped or deferred."""
 
-    has_child = False
-    """Whether the pool runs tasks in child processes. In a green pool, ``worker_pid`` names a greenlet."""
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         unnest_ours(self)

@@ -112,7 +112,9 @@ class StandInWorker:
         for parked in [] if outlook.waiting else [each for each in self._parked.values() if each.call.lane == lane]:
             # It has been purged or requeued.
             self._parked.pop(parked.sent.id).sent._result = EagerResult(parked.sent.id, TaskRevokedError(), "REVOKED")
-        return outlook.alarm if outlook.again_in is None else calls.now() + outlook.again_in
+        if outlook.again_in is not None:
+            return calls.now() + outlook.again_in
+        return outlook.alarm.due if outlook.alarm else None
 
     def _run(self, call: Call) -> None:
         parked = self._parked.pop(call.task_id)
@@ -144,6 +146,9 @@ class StandInWorker:
 
     def limits_of(self, task: str) -> Limits | None:
         return next((options_of(each.task).limits for each in self._parked.values() if each.task.name == task), None)
+
+    def is_throttling(self, task: str) -> bool:
+        return False
 
     def has(self, call: Call) -> bool:
         return any(offered.id == call.id for offered in self._offered)

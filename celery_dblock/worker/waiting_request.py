@@ -23,6 +23,8 @@ class WaitingRequest(Request):
     to be over once its request is.
     """
 
+    has_child = False
+    """Whether the pool runs tasks in child processes. In a green pool, ``worker_pid`` names a greenlet."""
     delivery: Delivery | None = None
     _dispatched: DispatchedMessage | None = None
 
@@ -73,6 +75,14 @@ class WaitingRequest(Request):
             return super().on_failure(exc_info, send_failed_event, return_ok)
         finally:
             self._note_end(is_cut_short=isinstance(error, Terminated))
+
+    def on_timeout(self, soft: bool, timeout: float) -> None:
+        """A green pool reports a hard time limit only here. With children, `on_failure` follows."""
+        try:
+            super().on_timeout(soft, timeout)
+        finally:
+            if not (soft or self.has_child):
+                self._note_end(is_cut_short=False)
 
     def revoked(self) -> bool:
         """A parked call may have been offered to another worker too, so only the store can say if it can be ended."""

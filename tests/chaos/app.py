@@ -22,17 +22,20 @@ OWN_WORKERS = {"hurried": {"concurrency": 2}, "crowded": {"pool": "gevent", "con
 OWN_WORKERS["relay"] = {"concurrency": 2}
 
 RELAY_TTL = 60
-"""A wake-up that is lost leaves a lock idle until its lease would have ended. This makes that plain to see."""
+"""A wake-up that is lost leaves a lock idle for its lease or ``dblock_max_delay``. Both are long for the relay."""
 
 SOFT_TIME_LIMIT = 4
 
 SOURCE = (
     f"SOFT_TIME_LIMIT, RELAY_TTL = {SOFT_TIME_LIMIT}, {RELAY_TTL}"
     + """
+import sys
 from celery.exceptions import SoftTimeLimitExceeded
 from celery_dblock import SingletonTask, ThrottledTask
 
 app.conf.dblock_timeout = int(os.environ.get("STORE_TIMEOUT", 2))
+if any(argument.endswith("-relay") for argument in sys.argv):
+    app.conf.dblock_max_delay = RELAY_TTL // 2
 app.conf.task_routes = {name: {"queue": f"{app.main}-{name}"} for name in ("hurried", "crowded", "relay")}
 
 def work(self, key, seconds, fails):

@@ -1,16 +1,19 @@
 """What becomes of parked calls when processes die, connections break, and the code or the settings change."""
 
+import contextlib
 import os
 import signal
+import time
 
 import pytest
 from billiard.exceptions import WorkerLostError
 from celery.exceptions import TaskRevokedError
 
 from celery_dblock import Locks, lock
+from celery_dblock.stores.connect import store_for
 from tests.support.processes import wait_for
 from tests.support.project import in_processes, job
-from tests.support.waiting import MUTEX, PLAIN, QUORUM, is_tidy, parked, started
+from tests.support.waiting import COUNT_PUBLISHES, MUTEX, PLAIN, QUORUM, is_tidy, parked, started
 
 SHORT_LEASE = {"lock_key": [], "lock_on_conflict": "defer", "lock_ttl": 2}
 
@@ -116,6 +119,60 @@ def test_a_lost_broker_connection_loses_and_doubles_no_parked_call(project, prox
     assert [result.get(timeout=90) for result in results] == list(range(60))
     assert "Connection to broker lost" in worker.log
     assert started(p) == list(range(60))
+    wait_for(lambda: is_tidy(p.app))
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("moment", ["unread", "running", "being refused"])
+def test_the_worker_still_hears_from_a_child_after_it_has_lost_the_broker(project, proxy, moment):
+    slow = in_processes("""
+        signals.worker_process_init.connect(lambda **_: journal.note("child"), weak=False)
+
+        @signals.task_prerun.connect
+        def linger(kwargs, **_):
+            if kwargs.get("value") == "being refused":
+                journal.note("prerun")
+                journal.wait_at("cut")
+    """)
+    link, is_ordered = proxy("redis"), moment != "being refused"
+    p = project(job(lock_ordered=is_ordered, **SHORT_LEASE) + slow, "postgresql", link.url)
+    worker, child = p.worker(concurrency=1), p.wait("child")[0]["pid"]
+    with contextlib.nullcontext() if is_ordered else lock("job", app=p.app):
+        if moment == "unread":
+            os.kill(child, signal.SIGSTOP)
+        first = p.job.delay(gate="cut", value=moment)
+        if moment == "unread":
+            wait_for(lambda: p.app.control.inspect(limit=1).stats()["worker1@test"]["pool"]["writes"]["total"])
+        else:
+            p.wait("start" if is_ordered else "prerun")
+            wait_for(lambda: p.app.control.inspect(limit=1).active()["worker1@test"])
+        link.cut()
+        wait_for(lambda: worker.log.count("Connected to redis") == 2)
+        os.kill(child, signal.SIGCONT)
+        p.journal.open("cut")
+        if not is_ordered:
+            parked(p, 1)
+    assert (first.get(timeout=30), p.job.delay(value="next").get(timeout=30)) == (moment, "next")
+    wait_for(lambda: is_tidy(p.app))
+    assert len(p.notes("start")) == 2
+
+
+def test_an_outage_that_outlasts_the_lease_does_not_make_a_finished_call_run_again(project, proxy):
+    link = proxy("redis")
+    p = project(job(acks_late=True, **SHORT_LEASE), link.url, dblock_wait_in="store", dblock_timeout=1)
+    workers = p.workers(3, concurrency=1)
+    with lock("job", app=p.app):
+        [result] = park(p, 1, gate="down")
+    p.wait("start")
+    link.break_link()
+    p.journal.open("down")
+    result.get(timeout=30)
+    for worker in workers:
+        worker.wait_for_log("is unavailable")
+    time.sleep(SHORT_LEASE["lock_ttl"])
+    link.mend()
+    wait_for(lambda: is_tidy(p.app))
+    assert len(p.notes("start")) == 1
 
 
 @pytest.mark.parametrize("store", ["redis", "mysql"])
@@ -157,6 +214,99 @@ def test_a_call_whose_parking_fails_waits_in_the_broker_and_runs_once(project, i
         parked(p, 1)
     assert result.get(timeout=60) == "kept"
     wait_for(lambda: is_tidy(p.app))
+    assert len(p.notes("start")) == 1
+
+
+def test_a_call_that_can_never_be_parked_pauses_in_the_broker_between_its_tries(project):
+    failing = in_processes("""
+        from celery_dblock.waiting.calls import Calls
+        Calls.park = lambda *_: 1 / 0
+    """)
+    p = project(MUTEX + failing + COUNT_PUBLISHES)
+    worker = p.worker()
+    with lock("job", app=p.app):
+        result = p.job.delay(value="kept")
+        p.wait("published", 3)
+        assert worker.log.count(f"[{result.id}] received") <= 2 * len(p.notes("published")) + 2
+    assert result.get(timeout=60) == "kept"
+
+
+def test_a_stopping_worker_sends_back_the_calls_that_it_could_not_park_in_time(project):
+    stuck = in_processes("""
+        from celery_dblock.waiting.calls import Calls
+        if os.environ.get("STUCK"):
+            Calls.park = lambda *_: journal.note("parking") or time.sleep(100)
+    """)
+    p = project(MUTEX + stuck, dblock_timeout=1)
+    worker = p.worker(env={"STUCK": "1"})
+    with lock("job", app=p.app):
+        result = p.job.delay(value="kept")
+        p.wait("parking")
+        worker.popen.terminate()
+        worker.popen.wait(60)
+    p.worker()
+    assert result.get(timeout=30) == "kept"
+
+
+def test_a_worker_goes_on_when_it_has_its_rights_again(project):
+    denying = in_processes("""
+        from celery_dblock.stores.items import CollectionsDenied
+        from celery_dblock.stores.redis.items import RedisItems
+        def run(*arguments, run=RedisItems._run):
+            if (journal.folder / "denied").exists():
+                raise CollectionsDenied("no rights")
+            return run(*arguments)
+        RedisItems._run = run
+    """)
+    p = project(MUTEX + denying + COUNT_PUBLISHES)
+    worker = p.worker()
+    with lock("job", app=p.app):
+        results = park(p, 1)
+        (p.folder / "denied").touch()
+        results.append(p.job.delay(value=1))
+        p.wait("published")
+        assert "no rights" in worker.log
+        (p.folder / "denied").unlink()
+    assert [result.get(timeout=60) for result in results] == [0, 1]
+
+
+def test_a_damaged_call_holds_up_no_other_lane_and_a_later_releases_fields_are_ignored(project):
+    p = project(job(lock_key="key", lock_on_conflict="defer"))
+    worker, collections = p.worker(), store_for(p.app).collections
+    with lock("job:a", app=p.app), lock("job:b", app=p.app):
+        p.job.apply_async(["a"], expires=4)
+        result = p.job.delay("b", value="fine")
+        parked(p, 1, "job:a"), parked(p, 1, "job:b")
+        damaged, longer = collections.each(collections.named("calls").starting_with("", 10))
+        assert collections.replace(damaged, damaged._replace(body="?"))
+        assert collections.replace(longer, longer._replace(body=longer.body[:-1] + ', "new"]'))
+        worker.wait_for_log("is damaged")
+    assert result.get(timeout=30) == "fine"
+    assert "Traceback" not in worker.log
+
+
+def test_a_call_is_not_doubled_when_its_acknowledgement_goes_into_a_silent_link(project, proxy):
+    link = proxy("rabbitmq")
+    slow = in_processes("""
+        from celery_dblock.waiting.calls import Calls
+        def park(*arguments, park=Calls.park):
+            journal.note("parking")
+            journal.wait_at("silent")
+            return park(*arguments)
+        Calls.park = park
+    """)
+    p = project(job(acks_late=True, **SHORT_LEASE) + slow, "sqlite", link.url)
+    worker = p.worker()
+    with lock("job", app=p.app):
+        result = p.job.delay()
+        p.wait("parking")
+        link.mode = "silent"
+        p.journal.open("silent")
+        parked(p, 1)
+    p.wait("end")
+    time.sleep(4)  # Receipts are cleared away after 2 s, if the broker has been heard from.
+    link.mend()
+    wait_for(lambda: worker.log.count(f"[{result.id}] ignored") == 2 or len(p.notes("start")) == 2)
     assert len(p.notes("start")) == 1
 
 

@@ -4,10 +4,11 @@ import inspect
 from unittest import mock
 
 import pytest
+from billiard.pool import ApplyResult
 from celery import Task, signals
 from celery.app.trace import build_tracer, trace_task
-from celery.concurrency import prefork
-from celery.worker import control
+from celery.concurrency import asynpool, prefork
+from celery.worker import control, strategy
 from celery.worker.consumer import Consumer
 from celery.worker.request import Request
 from kombu import Message, Queue
@@ -117,3 +118,23 @@ def test_the_commands_that_revoke_have_the_names_and_arguments_that_are_patched(
     for name, argument in arguments.items():
         assert argument in inspect.signature(getattr(control, name)).parameters, changed(name, "_add_intake")
         assert name in control.Panel.data, changed(name, "_add_intake")
+
+
+def test_a_request_with_a_rate_limit_goes_through_the_consumers_limit_task():
+    source = inspect.getsource(strategy.default)
+    is_used = "= consumer._limit_task" in source and "limit_task(req, " in source
+    assert is_used, changed("a strategy no longer calls _limit_task", "before_rate_limit")
+
+
+def test_the_handlers_of_useless_messages_have_the_message_where_it_is_looked_for():
+    for name, position in {"on_unknown_task": 1, "on_invalid_task": 1, "on_decode_error": 0}.items():
+        arguments = list(inspect.signature(getattr(Consumer, name)).parameters)[1:]
+        assert arguments[position] == "message", changed(f"{name} takes {arguments}", "before_discarding")
+
+
+def test_a_pool_keeps_its_jobs_in_a_cache_and_each_says_how_far_it_has_come():
+    job = ApplyResult(cache := {}, None, accept_callback=print)
+    seen = (list(cache.values()), job._accept_callback, job._accepted, job._write_to)
+    assert seen == ([job], print, False, None), changed("a job has other attributes", "keep_jobs_in_children")
+    is_flushed = "self._cache" in inspect.getsource(asynpool.AsynPool.flush)
+    assert is_flushed, changed("a pool's flush no longer goes through _cache", "keep_jobs_in_children")

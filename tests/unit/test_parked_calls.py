@@ -1,13 +1,16 @@
 """Where calls wait, and what `Locks` and the commands show of parked calls and do with them."""
 
 import json
+from unittest import mock
 
 import pytest
 from celery import Celery
 
 from celery_dblock import ConfigurationError, Locks, SingletonTask, StoreUnavailable, ThrottledTask
+from celery_dblock.locks.alarms import Alarm
 from celery_dblock.settings import longest_countdown
 from celery_dblock.stores.connect import store_for
+from celery_dblock.tasks import canvas
 from celery_dblock.tasks.options import options_of
 from celery_dblock.util.units import MINUTE, SECOND
 from celery_dblock.waiting import census, order
@@ -15,6 +18,7 @@ from celery_dblock.waiting.calls import Arrival, Calls
 from celery_dblock.waiting.choice import broker_name, choose
 from celery_dblock.waiting.messages import RawMessage
 from celery_dblock.waiting.model import Call, Lane, State, new_place, route_of
+from celery_dblock.waiting.review import review
 from tests.support.commands import failure, run, run_json
 from tests.support.processes import free_port
 from tests.support.racing import as_task
@@ -202,6 +206,39 @@ def test_release_removes_no_parked_call_and_purge_asks_first(make_app):
     )
     assert run(app, "purge", "job", answer="y\n").stdout.endswith("Purged 2 call(s).\n")
     assert (app.AsyncResult("job/q/0").state, list(Locks(app).list())) == ("REVOKED", [])
+
+
+def test_a_call_whose_purge_fails_halfway_never_waits_again(make_app, monkeypatch):
+    park(app := make_app(result_backend="cache+memory://"), "job", 1)
+    monkeypatch.setattr(canvas, "end_workflow", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        Locks(app).purge("job")
+    [call] = census.taken(Calls(store_for(app)), "job")
+    assert (call.ending, Locks(app).status("job").waiting) == ("purged", 0)
+
+
+def test_requeue_also_sends_the_call_of_a_worker_that_was_killed_and_tells_of_one_that_may_be_running(app):
+    park(app, "job", 2)
+    calls = Calls(store_for(app))
+    for call, age in zip(list(calls.each(calls.within(State.WAITING, ""))), (2 * MINUTE, 0), strict=True):
+        calls.take(call, "owner", calls.now() - age, MINUTE, returns=True)
+    printed = run(app, "requeue")
+    assert (printed.stdout, "1 more are running" in printed.stderr) == ("Sent 1 call(s) to the broker.\n", True)
+
+
+@pytest.mark.parametrize("returns", [False, True])
+def test_after_an_outage_the_owner_of_a_call_has_time_to_show_that_it_is_alive(app, returns):
+    park(app, "job", 1)
+    calls, worker = Calls(store_for(app)), mock.Mock(**{"room.return_value": (0, False), "serves.return_value": False})
+    [call] = calls.each(calls.within(State.WAITING, ""))
+    calls.take(call, "owner", calls.now() - 10 * MINUTE, MINUTE, returns)
+    rung = [Alarm.at(0, call.route, call.lane.name).item(calls.store)]
+    review(calls, call.lane, worker, rung)
+    doubted = calls.find(call.lane, call.place)
+    assert (doubted.state, doubted.owner) == (State.TAKEN, "owner")
+    calls.change(doubted, doubted._replace(doubted_at=doubted.doubted_at - 3 * SECOND))
+    review(calls, call.lane, worker, rung)
+    assert (Locks(app).status("job").waiting, list(census.taken(calls, "job"))) == (int(returns), [])
 
 
 def test_calls_stay_parked_if_requeue_cannot_reach_the_broker(make_app):

@@ -98,6 +98,9 @@ class Worker:
     def limits_of(self, task):
         return options_of(self.machine.task).limits
 
+    def is_throttling(self, task):
+        return False
+
     def has(self, call):
         return call.id in self.offered
 
