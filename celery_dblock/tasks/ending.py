@@ -2,11 +2,14 @@
 
 import contextlib
 import json
+import logging
 import os
 
 from amqp.exceptions import NotFound
-from celery import Celery, signals
+from celery import Celery, signals, states
+from celery.app import app_or_default
 from celery.app.task import Context
+from celery.backends.base import Backend
 from celery.exceptions import TaskRevokedError
 from kombu import Connection, Queue
 from kombu.exceptions import ContentDisallowed, DecodeError
@@ -17,6 +20,7 @@ from celery_dblock.locks.records import change_lock
 from celery_dblock.policy import marks
 from celery_dblock.tasks import canvas, headers
 from celery_dblock.tasks.ordering import Place
+from celery_dblock.telemetry import logs
 from celery_dblock.util.broker import CONFIRM_TIMEOUT, confirming_connection
 from celery_dblock.util.units import HOUR
 from celery_dblock.waiting import order
@@ -47,13 +51,27 @@ def end(app: Celery, calls: Calls, call: Call) -> None:
         request, task = _request_of(app, call, message), app.tasks.get(call.task)
         backend = task.backend if task else app.backend
         is_ignored = request.get("ignore_result") or (task and task.ignore_result)
-        is_stored = not is_ignored or bool(task and task.store_errors_even_if_ignored)
-        backend.mark_as_revoked(call.task_id, reason, request=request, store_result=is_stored)
-        canvas.end_workflow(backend, request, TaskRevokedError(reason))
+        if not is_ignored or (task and task.store_errors_even_if_ignored):
+            backend.store_result(call.task_id, TaskRevokedError(reason), states.REVOKED, request=request)
+        _end_workflow(app, backend, request, reason)
         signals.task_revoked.send(task, request=request, terminated=False, signum=None, expired=reason == "expired")
     for key in call.lane.keys if call.has_marks else ():
         change_lock(calls.store, key, marks.remove, call.task_id)
     calls.finish([call])
+
+
+def _end_workflow(app: Celery, backend: Backend, request: Context, reason: str) -> None:
+    """This is tried only once. A chord would count the call twice, and Celery 5.5 fails on some chords every time."""
+    current = app_or_default()
+    try:
+        app.set_current()  # Celery 5.5 looks for a chord's members in the current app's backend.
+        backend.mark_as_revoked(str(request.id), reason, request=request, store_result=False)
+        canvas.end_workflow(backend, request, TaskRevokedError(reason))
+    except Exception as error:
+        problem = f"Cannot end the whole workflow of {request.get('task')}[{request.id}]: {error!r}"
+        logs.log_trouble("end workflow", logging.WARNING, "end_failed", problem, task=request.get("task"))
+    finally:
+        current.set_current()
 
 
 def requeue(app: Celery, calls: Calls, call: Call, connection: Connection) -> None:

@@ -178,7 +178,9 @@ class Calls:
         return map(call_in, self._collections.each(within))
 
     def _item(self, call: Call) -> Item:
-        return self._calls.item(f"{call.state.value} {call.lane.name} {call.place}", json.dumps([*call[3:-1], *call.unknown]))
+        return self._calls.item(
+            f"{call.state.value} {call.lane.name} {call.place}", json.dumps([*call[3:-1], *call.unknown])
+        )
 
     def _message(self, call: Call, body: str = "") -> Item:
         """Each has a collection to itself, so that no key in Redis grows large."""

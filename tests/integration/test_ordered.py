@@ -149,16 +149,3 @@ def test_a_run_that_is_killed_around_sending_its_retry_leaves_one_retry_in_its_p
     finish(*results)
     again = ["attempt 0"] if moment == "before_task_publish" else []
     assert started(p) == ["attempt 0", *again, "attempt 1", "last"]
-
-
-def test_a_lane_passes_promptly_between_queues_that_have_several_workers(project):
-    """Another worker may have answered the alarm that this one set, and that alarm was for another queue anyway."""
-    p = project(job(**ORDERED))
-    workers = [p.start_worker(*queue, concurrency=1) for queue in ([], [], ["-Q", f"{p.name}-other"])]
-    for worker in workers:
-        worker.wait_for_log(" ready.")
-    results = []
-    for number in range(6):
-        results.append(p.job.delay("key", seconds=0.95, value=2 * number))
-        results.append(p.job.apply_async(["key"], {"value": 2 * number + 1}, queue=f"{p.name}-other"))
-    assert [result.get(timeout=25) for result in results] == started(p) == list(range(12))

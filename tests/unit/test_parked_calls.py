@@ -210,11 +210,29 @@ def test_release_removes_no_parked_call_and_purge_asks_first(make_app):
 
 def test_a_call_whose_purge_fails_halfway_never_waits_again(make_app, monkeypatch):
     park(app := make_app(result_backend="cache+memory://"), "job", 1)
-    monkeypatch.setattr(canvas, "end_workflow", lambda *_: 1 / 0)
+    monkeypatch.setattr(Calls, "finish", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         Locks(app).purge("job")
     [call] = census.taken(Calls(store_for(app)), "job")
     assert (call.ending, Locks(app).status("job").waiting) == ("purged", 0)
+
+
+def test_a_workflow_that_cannot_be_ended_does_not_keep_its_call_in_the_store(make_app, monkeypatch, caplog):
+    park(app := make_app(result_backend="cache+memory://"), "job", 1)
+    monkeypatch.setattr(canvas, "end_workflow", lambda *_: 1 / 0)
+    assert (Locks(app).purge("job"), app.AsyncResult("job/q/0").state) == (1, "REVOKED")
+    assert (list(census.taken(Calls(store_for(app)), "job")), "ZeroDivisionError" in caplog.text) == ([], True)
+
+
+@pytest.mark.parametrize(("seconds_left", "queue"), [(-0.1, "q"), (5, "other")])
+def test_a_review_relies_on_no_alarm_that_may_have_rung_or_is_for_other_workers(app, seconds_left, queue):
+    park(app, "job", 1)
+    calls, worker = Calls(store_for(app)), mock.Mock(**{"room.return_value": (0, False), "serves.return_value": False})
+    [call] = calls.each(calls.within(State.WAITING, ""))
+    if seconds_left > 0:
+        calls.change(call, call._replace(not_before=calls.now() + MINUTE))
+    known = Alarm.at(calls.now() + round(seconds_left * SECOND), route_of("broker", queue), call.lane.name)
+    assert review(calls, call.lane, worker, alarm=known).alarm != known
 
 
 def test_requeue_also_sends_the_call_of_a_worker_that_was_killed_and_tells_of_one_that_may_be_running(app):
