@@ -11,7 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from celery_dblock.stores.items import Collection, Item, ItemConnection, Listing, Range
-from celery_dblock.stores.sql.sessions import Session
+from celery_dblock.stores.sql.sessions import Session, Statement, Values
 
 _NEVER = 2**62
 
@@ -20,24 +20,23 @@ _PERMANENT = b"\xff"
 
 
 class ItemStatements:
-    """Builds each statement once for each number of rows or ranges, because that costs as much as running it."""
+    """Builds each statement only once, because that costs as much as running it."""
 
     def __init__(self, table: sa.Table, clock: sa.ColumnElement[int], dialect: sa.Dialect) -> None:
         self._table, self._clock, self._dialect = table, clock, dialect
-        self.add, self.read, self.remove = map(functools.cache, (self._add, self._read, self._remove))
+        self.read = functools.cache(self._read)
+        self.remove = sa.delete(table).where(table.c.name.in_(sa.bindparam("names", expanding=True)))
+        mark = "?" if dialect.paramstyle == "qmark" else "%s"
+        self._insert = f"INSERT INTO {dialect.identifier_preparer.format_table(table)} (name, version, expires, body)"
+        self._values = f"({mark}, {mark}, {clock.compile(dialect=dialect)} + {mark}, {mark})"
         unchanged = (table.c.name == sa.bindparam("old"), table.c.version == sa.bindparam("seen"))
-        row = {column.name: sa.bindparam(f"{column.name}0", type_=column.type) for column in table.c}
+        row = {column.name: sa.bindparam(f"new_{column.name}", type_=column.type) for column in table.c}
         self.replace = sa.update(table).where(*unchanged).values({**row, "expires": clock + row["expires"]})
         self.count = sa.select(sa.func.count()).select_from(table).where(*self._in_range(0))
 
-    def _add(self, rows: int) -> sa.Executable:
-        """This is text, because SQLAlchemy would compile its own INSERT of several rows again for each use."""
-        values = ", ".join(f"(:name{n}, :version{n}, {self._clock} + :expires{n}, :body{n})" for n in range(rows))
-        table = self._dialect.identifier_preparer.format_table(self._table)
-        return sa.text(f"INSERT INTO {table} (name, version, expires, body) VALUES {values}")
-
-    def _remove(self, rows: int) -> sa.Executable:
-        return sa.delete(self._table).where(self._table.c.name.in_([sa.bindparam(f"name{n}") for n in range(rows)]))
+    def add(self, rows: int) -> str:
+        """This is the driver's own SQL. Compiled statements for each number of rows would fill 30 MiB of a worker."""
+        return f"{self._insert} VALUES {', '.join([self._values] * rows)}"
 
     def _read(self, ranges: int) -> sa.Executable:
         """Each row has the number of its range. One more row, without a name, has the time."""
@@ -63,16 +62,15 @@ class SqlItems(ItemConnection):
 
     def add_items(self, items: Sequence[Item]) -> bool:
         # Writers that take their rows in the same order do not deadlock.
-        rows = (_row(item, number) for number, item in enumerate(sorted(items, key=_name_of)))
-        return self._write_unless_taken(self._statements.add(len(items)), _merged(*rows)) is not None
+        values = tuple(value for item in sorted(items, key=_name_of) for value in _row(item).values())
+        return self._write_unless_taken(self._statements.add(len(items)), values) is not None
 
     def replace_item(self, old: Item, new: Item) -> bool:
-        values = {"old": _name_of(old), "seen": _version(old.body), **_row(new, 0)}
+        values = {"old": _name_of(old), "seen": _version(old.body), **_row(new)}
         return bool(self._write_unless_taken(self._statements.replace, values))
 
     def remove_items(self, items: Sequence[Item]) -> None:
-        names = {f"name{number}": _name_of(item) for number, item in enumerate(items)}
-        self._session.execute(self._statements.remove(len(items)), names, self.deadline)
+        self._session.execute(self._statements.remove, {"names": [*map(_name_of, items)]}, self.deadline)
 
     def read_items(self, ranges: Sequence[Range]) -> Listing:
         bounds = ({**_bounds(each, number), f"limit{number}": each.limit} for number, each in enumerate(ranges))
@@ -87,7 +85,7 @@ class SqlItems(ItemConnection):
         [(count,)], _ = self._session.execute(self._statements.count, _bounds(within, 0), self.deadline)
         return int(count)
 
-    def _write_unless_taken(self, statement: sa.Executable, values: dict[str, Any]) -> int | None:
+    def _write_unless_taken(self, statement: Statement, values: Values) -> int | None:
         """Return the number of rows written, or None if a position is taken."""
         try:
             return self._session.execute(statement, values, self.deadline)[1]
@@ -110,10 +108,14 @@ def _version(body: str) -> int:
     return int.from_bytes(hashlib.blake2b(body.encode(), digest_size=7).digest(), "big")
 
 
-def _row(item: Item, number: int) -> dict[str, Any]:
-    values = {"name": _name_of(item), "version": _version(item.body), "body": item.body}
+def _row(item: Item) -> dict[str, Any]:
+    """The values are in the order of the table's columns."""
+    lifetime = item.collection.lifetime or _NEVER
     return {
-        f"{name}{number}": value for name, value in {**values, "expires": item.collection.lifetime or _NEVER}.items()
+        "new_name": _name_of(item),
+        "new_version": _version(item.body),
+        "new_expires": lifetime,
+        "new_body": item.body,
     }
 
 

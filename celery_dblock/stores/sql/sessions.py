@@ -16,6 +16,11 @@ from celery_dblock.util.threads import native, register_at_fork, watchdog
 
 T = TypeVar("T")
 
+Statement = sa.Executable | str
+"""Text goes to the driver as it is, with its values by position."""
+
+Values = Mapping[str, Any] | tuple[Any, ...]
+
 Answer = tuple[Sequence[Any], int]
 """A statement's rows, and the number of rows that it changed."""
 
@@ -32,8 +37,9 @@ class Session:
     def __init__(self, connection: sa.Connection) -> None:
         self._connection = connection
 
-    def execute(self, statement: sa.Executable, values: Mapping[str, Any], deadline: float) -> Answer:
-        result = self._connection.execute(statement, values)
+    def execute(self, statement: Statement, values: Values, deadline: float) -> Answer:
+        run: Any = self._connection.exec_driver_sql if isinstance(statement, str) else self._connection.execute
+        result = run(statement, values)
         return (result.all(), 0) if result.returns_rows else ((), result.rowcount)
 
     def close(self) -> None:
@@ -64,7 +70,7 @@ class SocketSession(Session):
         self._descriptor = socket.dup(descriptor)
         self._close_descriptor = weakref.finalize(self, socket.close, self._descriptor)
 
-    def execute(self, statement: sa.Executable, values: Mapping[str, Any], deadline: float) -> Answer:
+    def execute(self, statement: Statement, values: Values, deadline: float) -> Answer:
         if time.monotonic() >= deadline:
             raise TimeoutError("no answer in time")
         watchdog.schedule(self._cut, deadline)
@@ -93,7 +99,7 @@ class ThreadSession(Session):
 
     _running = False
 
-    def execute(self, statement: sa.Executable, values: Mapping[str, Any], deadline: float) -> Answer:
+    def execute(self, statement: Statement, values: Values, deadline: float) -> Answer:
         if time.monotonic() >= deadline:
             raise TimeoutError("no answer in time")
 
@@ -130,7 +136,7 @@ class FileSession(Session):
                 self._connection.exec_driver_sql("PRAGMA journal_mode=WAL").close()
             self.close()
 
-    def execute(self, statement: sa.Executable, values: Mapping[str, Any], deadline: float) -> Answer:
+    def execute(self, statement: Statement, values: Values, deadline: float) -> Answer:
         while True:
             with self.mutex:
                 if self._connection.closed:
