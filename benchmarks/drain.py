@@ -24,7 +24,7 @@ def drain(servers, kind, wait_in, label, source, run_times, ideal=None):
             time.sleep(1)
         took = max(note["at"] for note in ends) - min(note["at"] for note in project.notes("start"))
         crossings = 1 + len(project.notes("published")) / len(run_times)
-        return label, kind, wait_in, len(run_times), f"{took:.1f} s", f"{took / ideal:.2f}", f"{crossings:.2f}"
+        return label, kind, wait_in, len(run_times), f"{took:.1f} s", f"{took / ideal:.3f}", f"{crossings:.2f}"
 
 
 def backlogs(servers):

@@ -1,4 +1,4 @@
-"""``lock_rate``: a sliding window of starts, in a fixed number of buckets. All rounding is to the strict side."""
+"""``lock_rate``: a sliding window of starts, in a bounded number of buckets. All rounding is to the strict side."""
 
 from collections.abc import Sequence
 
@@ -57,7 +57,9 @@ def _buckets(windows: Sequence[Window], rate: Rate) -> list[list[int]]:
 
 
 def _with_start(window: Window, now: int) -> list[list[int]]:
-    length, width = _window_length(window.period), max(window.period // _BUCKETS, 1)
+    """Starts are put together only where there may be too many to keep, since that makes them count for longer."""
+    length = _window_length(window.period)
+    width = max(window.period // _BUCKETS, 1) if max(window.starts, len(window.buckets)) > _BUCKETS else 1
     buckets: list[list[int]] = []
     for latest, starts in [*window.buckets, [now, 1]]:
         if buckets and buckets[-1][0] // width == latest // width:

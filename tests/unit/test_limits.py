@@ -156,3 +156,13 @@ def test_a_lease_that_the_store_lost_comes_back_only_if_there_is_room(limit, ren
     assert isinstance(key.admit(), Run)
     assert key.apply(concurrency.renew, forgotten.holder, MINUTE) is renewed
     assert not isinstance(key.admit(), Run)
+
+
+def test_a_small_rate_counts_each_start_from_its_own_time():
+    key = Key(Limits(concurrency=None, rate=Rate(30, SECOND)))
+    first = key.now
+    for _ in range(30):
+        key.admit()
+        key.now += MILLISECOND
+    key.now = first + 1020 * MILLISECOND + 100
+    assert [type(key.admit()) for _ in range(2)] == [Run, Drop]
