@@ -209,7 +209,9 @@ class Parker:
             self.backlogs[lane].waiting += len(own)
         elif first_wait:
             self.backlogs.setdefault(lane, Backlog(first_wait))
-        self._around.note_parked(lane, alarms, at_once=not is_known)
+        # Acknowledged calls that pile up here have no other copy, so they come first. A sweep then finds the lane.
+        if len(self._refused) < _BATCH or not self._refused[0].request.acknowledged:
+            self._around.note_parked(lane, alarms, at_once=not is_known)
         backlog = self.backlogs.get(lane) or Backlog(first_wait or Wait("order"))
         if backlog.needs_counting:
             with contextlib.suppress(StoreUnavailable):

@@ -391,3 +391,24 @@ def test_a_broker_without_an_event_loop_works_too(project, tmp_path):
     with lock("job", app=p.app):
         results = park(p, 6)
     assert [result.get(timeout=60) for result in results] == list(range(6))
+
+
+def test_parking_comes_before_reviews_since_the_broker_no_longer_has_the_calls(project):
+    """Without ``acks_late`` nothing slows the children down, and a kill would lose all that had piled up."""
+    slow_reviews = in_processes("""
+        from celery_dblock.worker import dispatcher, parker
+        def review(*arguments, review=dispatcher.review):
+            time.sleep(0.03)
+            return review(*arguments)
+        def add(self, refused, add=parker.Parker.add):
+            journal.note("refused", unparked=len(self))
+            return add(self, refused)
+        dispatcher.review, parker.Parker.add = review, add
+    """)
+    p = project(job(base="ThrottledTask", lock_key="key", lock_interval="1d") + slow_reviews, results=None)
+    for key in range(400):
+        with lock(f"job:{key}", app=p.app, interval="1d"):
+            p.job.delay(key)
+    p.worker()
+    assert max(note["unparked"] for note in p.wait("refused", 400)) < 200
+    wait_for(lambda: sum(each.waiting for each in Locks(p.app).list()) == 400)
