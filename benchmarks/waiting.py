@@ -1,5 +1,6 @@
 """What parked calls cost the calls around them, and what a large backlog costs a worker."""
 
+import contextlib
 import statistics
 import time
 
@@ -69,63 +70,68 @@ def fill(project, send, count):
         send(number)
     last = project.plain.delay()
     wait_for(lambda: time.sleep(1) or project.notes("end", id=last.id), "the queue to be read", timeout=1800)
-    # The worker still has receipts to clear away.
-    time.sleep(5)
 
 
-def handover(project, key):
-    """Free a key that has a backlog, and return the median time from one run's end to the next one's start."""
-    before = len(project.notes("start"))
-    while len(project.notes("end")) < before + 300:
-        time.sleep(0.5)
-    with lock(f"job:{key}", app=project.app, wait=60):
-        starts, ends = project.notes("start")[before:], project.notes("end")[before:]
-    return statistics.median(start["at"] - end["at"] for end, start in zip(ends, starts[1:300], strict=False))
+class Backlog(contextlib.ExitStack):
+    """A worker with a store of its own, and a mutex that is held except while hand-overs are timed."""
 
+    def __init__(self, servers, kind):
+        super().__init__()
+        options = {"connect_args": {"ssl_disabled": True}} if kind == "mysql" else {}
+        self.link = self.enter_context(Proxy(servers.url(kind)))
+        places = (self.link.url, servers.url("redis"))
+        self.project = self.enter_context(Project(BY_KEY + PLAIN, *places, dblock_backend_options=options, **QUIET))
+        self.worker, self.held = self.project.worker(), self.enter_context(contextlib.ExitStack())
+        self.hold()
 
-def idle_queries(link):
-    link.requests, link.recording = [], True
-    time.sleep(15)
-    link.recording = False
-    return len(link.requests) / 15
+    def hold(self):
+        self.held.enter_context(lock("job:key", app=self.project.app, ttl="1h", wait=60))
 
+    def top_up(self, count):
+        missing = count - Locks(self.project.app).status("job:key").waiting
+        fill(self.project, lambda _: self.project.job.delay("key"), missing)
 
-def measure(project, link, worker, label, key, park_more):
-    """Hold a key while calls are parked, watch the idle worker, and then let the backlog of that key run."""
-    with lock(f"job:{key}", app=project.app, ttl="1h", wait=60):
-        park_more()
-        parked, queries, memory = (
-            parked_in_all(project),
-            idle_queries(link),
-            psutil.Process(worker.pid).memory_info().rss,
+    def handover(self):
+        """Let the backlog run for a moment, and return the median time from one run's end to the next one's start."""
+        journal = self.project.folder / "journal"
+        began, size = time.monotonic(), journal.stat().st_size
+        self.held.close()
+        # Reading the journal meanwhile would take a core from the worker.
+        wait_for(lambda: journal.stat().st_size > size)
+        time.sleep(0.7)
+        self.hold()
+        starts, ends = (
+            [at for n in self.project.notes(event) if (at := n["at"]) > began] for event in ("start", "end")
         )
-    took = handover(project, key)
-    return label, parked, f"{memory / 2**20:.0f} MiB", took, f"{queries:.1f}"
+        return statistics.median(start - end for end, start in zip(ends, starts[1:], strict=False))
+
+    def idle_queries(self):
+        time.sleep(5)  # The worker still has receipts to clear away.
+        self.link.requests, self.link.recording = [], True
+        time.sleep(15)
+        self.link.recording = False
+        return len(self.link.requests) / 15
+
+
+def measure(backlog, on_the_mutex, small):
+    """Hand-overs take turns with those of a worker that has only 500 calls, since the machine's speed drifts."""
+    backlog.top_up(on_the_mutex)
+    parked, queries = parked_in_all(backlog.project), backlog.idle_queries()
+    memory, rounds = psutil.Process(backlog.worker.pid).memory_info().rss, []
+    for _ in range(7):
+        small.top_up(500), backlog.top_up(on_the_mutex)
+        rounds.append((backlog.handover(), small.handover()))
+    took, ratio = statistics.median(own for own, _ in rounds), statistics.median(own / other for own, other in rounds)
+    return parked, f"{memory / 2**20:.0f} MiB", f"{took * 1000:.1f} ms", f"{ratio:.2f}", f"{queries:.1f}"
 
 
 def backlogs(servers):
     for kind in STORES:
-        options = {"connect_args": {"ssl_disabled": True}} if kind == "mysql" else {}
-        with (
-            Proxy(servers.url(kind)) as link,
-            Project(BY_KEY + PLAIN, link.url, servers.url("redis"), dblock_backend_options=options, **QUIET) as project,
-        ):
-            worker = project.worker()
-
-            def on_one_key(key, count):
-                return lambda: fill(project, lambda _: project.job.delay(key), count)
-
-            def in_many_lanes():
-                fill(project, lambda number: project.spaced.delay(number % 10_000), 20_000)
-                on_one_key("beside", 500)()
-
-            rows = [measure(project, link, worker, "500 calls", "few", on_one_key("few", 500))]
-            Locks(project.app).purge("job:few")
-            rows.append(measure(project, link, worker, "10,000 lanes", "beside", in_many_lanes))
-            Locks(project.app).purge("job:beside")
-            rows.append(measure(project, link, worker, "50,000 more", "many", on_one_key("many", 50_000)))
-            for label, parked, memory, took, queries in rows:
-                yield kind, label, parked, memory, f"{took * 1000:.1f} ms", f"{took / rows[0][3]:.2f}", queries
+        with Backlog(servers, kind) as small, Backlog(servers, kind) as large:
+            yield kind, "500 calls", *measure(large, 500, small)
+            fill(large.project, lambda number: large.project.spaced.delay(number % 10_000), 20_000)
+            yield kind, "and 10,000 lanes", *measure(large, 500, small)
+            yield kind, "and 50,000 on the mutex", *measure(large, 50_000, small)
 
 
 def main(servers):
