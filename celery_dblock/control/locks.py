@@ -130,7 +130,7 @@ class Locks:
         calls, pattern = self._calls, None if key is None else _checked(key)
         for call in census.taken(calls, pattern):
             # No worker may be left to hand back the calls of one that was killed.
-            if call.returns and not call.ending and call.owned_at + call.ttl <= calls.now():
+            if call.may_wait_again and call.owned_at + call.ttl <= calls.now():
                 calls.recover(call)
         backlogs = census.of_pattern(calls, pattern)
         with confirming_connection(self._app) as connection:

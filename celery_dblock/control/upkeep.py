@@ -55,7 +55,7 @@ def count_parked(app: Celery, pattern: str) -> int:
 
 def count_unfinished(app: Celery, pattern: str | None) -> int:
     """Count the parked calls that have started, and that wait again if their worker has died."""
-    return sum(call.returns and not call.ending for call in census.taken(Calls(store_for(app)), pattern))
+    return sum(call.may_wait_again for call in census.taken(Calls(store_for(app)), pattern))
 
 
 def release(app: Celery, key: str, reset: bool) -> bool:

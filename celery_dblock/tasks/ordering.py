@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+from celery import Celery
 from celery.app.task import Context
 
 from celery_dblock.beat.headers import SLOT
@@ -106,6 +107,12 @@ def give_up(task: CeleryTask, own: Place | None) -> None:
             free()
         except StoreUnavailable:
             keep_trying(free)
+
+
+def give_up_later(app: Celery, message_headers: Mapping[str, Any] | None) -> None:
+    """Free the place of a message that Celery has revoked or thrown away, without making the consumer wait."""
+    if place := place_in(message_headers):
+        keep_trying(lambda: order.give_up(Calls(store_for(app)), *place))
 
 
 def _takes_its_place_later(task: CeleryTask, given: Mapping[str, Any]) -> bool:

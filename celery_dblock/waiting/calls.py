@@ -119,7 +119,7 @@ class Calls:
                 return
 
     def recover(self, call: Call) -> None:
-        """Do with the call of a dead owner what a broker would, unless the call has changed since it was read."""
+        """Do with the call of a dead owner what a broker would. It is only removed if it is as it was read."""
         if call.returns:
             self.hand_back(call, str(call.owner), is_redelivered=True)
         elif self.change(call, call._replace(owner=os.urandom(8).hex())):

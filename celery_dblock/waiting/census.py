@@ -28,27 +28,31 @@ def of_prefix(calls: Calls, prefix: str) -> Iterator[Backlog]:
 
 
 def of_key(calls: Calls, key: str) -> Iterator[Backlog]:
-    return _backlogs(calls, calls.within(State.WAITING, f"{spelled(shorten(key))} "))
+    return _backlogs(calls, calls.within(State.WAITING, _start_of_lanes(key)))
 
 
 def of_pattern(calls: Calls, pattern: str | None) -> Iterator[Backlog]:
     """A pattern is a key, "NAME:*" for a name and all of its keys, or None for every key."""
-    for start in _starts_of_lanes(pattern):
+    for start in _starts_for(pattern):
         yield from _backlogs(calls, calls.within(State.WAITING, start))
 
 
 def taken(calls: Calls, pattern: str | None) -> Iterator[Call]:
     """Yield the calls that are running or being ended, or were when their worker died."""
     with contextlib.suppress(CollectionsDenied):
-        for start in _starts_of_lanes(pattern):
+        for start in _starts_for(pattern):
             yield from calls.each(calls.within(State.TAKEN, start))
 
 
-def _starts_of_lanes(pattern: str | None) -> list[str]:
+def _starts_for(pattern: str | None) -> list[str]:
     if pattern is None:
         return [""]
     key = pattern.removesuffix(":*")
-    return [f"{spelled(shorten(key))} ", *([] if key == pattern else [spelled(f"{key}:")])]
+    return [_start_of_lanes(key), *([] if key == pattern else [spelled(f"{key}:")])]
+
+
+def _start_of_lanes(key: str) -> str:
+    return f"{spelled(shorten(key))} "
 
 
 def _backlogs(calls: Calls, within: Range) -> Iterator[Backlog]:

@@ -117,6 +117,11 @@ class Call(NamedTuple):
     """The fields that a later release has added, which are kept as they are."""
 
     @property
+    def may_wait_again(self) -> bool:
+        """Whether a taken call is handed back if its owner dies."""
+        return self.returns and not self.ending
+
+    @property
     def lapses_at(self) -> int:
         """When the owner of a taken call is doubted or, if it has been, is taken to be dead.
 

@@ -14,7 +14,6 @@ from kombu import Message
 from kombu.serialization import prepare_accept_content
 from kombu.utils.functional import maybe_list
 
-from celery_dblock.locks.records import keep_trying
 from celery_dblock.stores.connect import store_for
 from celery_dblock.tasks import headers, ordering
 from celery_dblock.tasks.delivery import Delivery, Hold, Park
@@ -22,7 +21,7 @@ from celery_dblock.tasks.options import options_of
 from celery_dblock.tasks.parking import lane_of
 from celery_dblock.tasks.wrapping import locking_class
 from celery_dblock.telemetry import metrics
-from celery_dblock.waiting import census, order
+from celery_dblock.waiting import census
 from celery_dblock.waiting.calls import Calls, name_of, names_of_stamp
 from celery_dblock.waiting.messages import LARGEST, RawMessage
 from celery_dblock.worker import patches
@@ -63,7 +62,7 @@ class Intake(bootsteps.StartStopStep):
         # Patch: the consumer's ``on_task_request``. A call that would only be refused need not go to the pool.
         self._to_pool, consumer.on_task_request = consumer.on_task_request, self._on_request
         patches.before_rate_limit(consumer, self._before_rate_limit)
-        patches.before_discarding(consumer, self._free_place)
+        patches.before_discarding(consumer, lambda message: ordering.give_up_later(self._app, message.headers))
 
     def start(self, consumer: Any) -> None:
         self._name_queues(consumer.task_consumer.channel)
@@ -175,14 +174,16 @@ class Intake(bootsteps.StartStopStep):
     def _on_request(self, request: Any) -> None:
         if isinstance(request.message, DispatchedMessage):
             request.message.is_reserved, request.message.is_throttled = True, False
-        if not self._park_at_once(request):
-            self._to_pool(request)
+        elif self._park_at_once(request):
+            return
+        self._to_pool(request)
 
     def _before_rate_limit(self, request: Any) -> bool:
         """Returns True for a call that has been parked, and so must use up its ``rate_limit`` only when it runs."""
         if isinstance(request.message, DispatchedMessage) and self.dispatcher:
             request.message.is_throttled = True
             self.dispatcher.poke()
+            return False
         return self._park_at_once(request)
 
     def _park_at_once(self, request: Any) -> bool:
@@ -191,11 +192,6 @@ class Intake(bootsteps.StartStopStep):
             self._prefetch_another(request)
             request.park(park)
         return park is not None
-
-    def _free_place(self, message: Any) -> None:
-        """An ordered call whose message Celery throws away must not hold up the calls behind it."""
-        if place := ordering.place_in(message.headers):
-            keep_trying(lambda: order.give_up(Calls(store_for(self._app)), *place))
 
     def _prefetch_another(self, request: Any) -> None:
         """Read on while a call is being parked, as Celery does for one with an ETA. That makes for larger batches."""
@@ -215,8 +211,6 @@ class Intake(bootsteps.StartStopStep):
         delivery: Delivery | None = getattr(request, "delivery", None)
         # Without an event loop, acknowledging it from here could take seconds.
         if not (self.dispatcher and self._consumer.hub and delivery and delivery.route and locking_class(request.task)):
-            return None
-        if delivery.call:
             return None
         options, parker = options_of(request.task), self.dispatcher.parker
         is_simple = options.on_conflict == "defer" and not (

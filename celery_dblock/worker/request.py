@@ -13,15 +13,13 @@ from celery.exceptions import Ignore, TaskRevokedError
 from celery.worker.request import Request
 
 from celery_dblock.locks.acquisition import HOST
-from celery_dblock.locks.records import change_later, keep_trying
+from celery_dblock.locks.records import change_later
 from celery_dblock.policy import concurrency, marks
 from celery_dblock.stores.connect import store_for
 from celery_dblock.tasks import CeleryTask, canvas, ending, headers, ordering
 from celery_dblock.tasks.options import options_of
 from celery_dblock.tasks.wrapping import locking_class
 from celery_dblock.util.threads import NativeEvent, background_jobs
-from celery_dblock.waiting import order
-from celery_dblock.waiting.calls import Calls
 from celery_dblock.worker.waiting_request import WaitingRequest
 
 _EXIT_TIMEOUT = 60.0
@@ -78,8 +76,7 @@ def on_revoked(sender: CeleryTask, request: Context, expired: bool, **_: object)
     """A call that is revoked or expires while it waits never reaches the task, so clean up after it here."""
     if not request.get(ending.ALREADY_ENDED) and (locking_class(sender) or headers.was_deferred(request)):
         _remove_marks(sender, request)
-        if place := ordering.place_in(request.headers):
-            keep_trying(lambda: order.give_up(Calls(store_for(sender.app)), *place))
+        ordering.give_up_later(sender.app, request.headers)
         canvas.end_workflow(sender.backend, request, TaskRevokedError("expired" if expired else "revoked"))
 
 
