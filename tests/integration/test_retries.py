@@ -142,11 +142,16 @@ def test_only_a_copy_that_was_already_waiting_makes_up_for_a_missing_result(p):
         p.app.backend.store_result(result.id, None, state)
         return p.job.apply_async([f"{state} {options}"], {"value": 1}, task_id=result.id, **options)
 
+    def stored(result):
+        """``get()`` may return the original's result, since the sender may keep a late notice of it under its id."""
+        wait_for(lambda: p.app.backend.get_task_meta(result.id, cache=False)["status"] in ("SUCCESS", "REVOKED"))
+        return p.app.backend.get_task_meta(result.id, cache=False)["result"]
+
     waiting = {"dblock_notes": '{"resumed": true}'}
     copies, new = [again(state, headers=waiting) for state in ("PENDING", "RETRY", "PROGRESS")], again("PENDING")
-    assert [copy.get(timeout=60) for copy in copies] == [1] * 3
+    assert [stored(copy) for copy in copies] == [1] * 3
     with pytest.raises(TaskDropped, match="the interval has not passed"):
-        new.get(timeout=60)
+        raise stored(new)
     assert len(p.notes("start", id=new.id)) == 1
 
 
