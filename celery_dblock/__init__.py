@@ -9,6 +9,7 @@ from celery_dblock.worker import patches
 if TYPE_CHECKING:
     from celery_dblock.control.locks import Locks
     from celery_dblock.locks.lease import Lease
+    from celery_dblock.locks.limit import Limit
     from celery_dblock.locks.named import lock
     from celery_dblock.locks.status import LockStatus
     from celery_dblock.rows import claim_rows
@@ -19,6 +20,7 @@ __all__ = [
     "DblockError",
     "Lease",
     "LeaseLost",
+    "Limit",
     "LockBusy",
     "LockStatus",
     "Locks",
@@ -33,6 +35,7 @@ __all__ = [
 # Every celery command imports this package, and most need none of these. So each is imported on first use.
 _LAZY = {
     "Lease": "locks.lease",
+    "Limit": "locks.limit",
     "LockStatus": "locks.status",
     "Locks": "control.locks",
     "SingletonTask": "tasks.base",

@@ -1,14 +1,19 @@
 """A pytest fixture for testing locked tasks with no server and no sleep. pytest finds it by itself."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import pytest
+from celery.app import app_or_default
 
 from celery_dblock.errors import ConfigurationError
 from celery_dblock.locks.acquisition import acquire, as_error, random_id
+from celery_dblock.locks.arguments import needs_with
 from celery_dblock.locks.lease import Lease
+from celery_dblock.locks.limit import Limit
+from celery_dblock.locks.needs import Needs, parse_limits
 from celery_dblock.locks.renewal import LeaseKeeper
 from celery_dblock.policy.model import Attempt, Limits, Outcome
 from celery_dblock.policy.record import KEEP_EXPIRED_LEASE
@@ -17,6 +22,7 @@ from celery_dblock.stores import connect
 from celery_dblock.stores.base import Reading, Record
 from celery_dblock.stores.memory import MemoryBackend
 from celery_dblock.tasks.options import options_of
+from celery_dblock.util.text import shorten
 from celery_dblock.util.threads import heartbeat
 from celery_dblock.util.units import LONGEST, SECOND, Duration, brief, parse_duration
 from celery_dblock.worker.stand_in import SentCall, StandInWorker
@@ -97,26 +103,55 @@ class LockTester:
 
     @contextmanager
     def hold(self, task: Any, /, *args: Any, **kwargs: Any) -> Iterator[Lease]:
-        """Hold a task's lock as a running call would, but without using up its interval or rate.
+        """Hold a lock as a running call would, but without using up its interval or rate, and whatever is paused.
 
         Args:
-            task: A locked task.
-            args, kwargs: The arguments of the call, from which its key is made.
+            task: A locked task, whose shared limits are held too. Or a lock's name, or a `Limit`, which are for the
+                current app's namespace.
+            args, kwargs: The arguments of the call, from which its keys are made. A `Limit` takes them by name.
 
         Example::
 
             with dblock.hold(sync, "acme"):
                 assert sync.lock_status("acme").holders
         """
-        options, task_id = options_of(_locked(task)), f"held-{random_id()}"
-        key, limits = options.keys(args, kwargs), Limits(concurrency=options.limits.concurrency, ttl=LONGEST)
-        attempt = Attempt(limits, "drop", task_id, task_id, counts_as_start=False)
-        if not isinstance(answer := acquire(connect.store_for(task.app), key, attempt, task), LeaseKeeper):
-            raise as_error(key, answer)
+        if isinstance(task, str | Limit | list | tuple):
+            app, sender, needs = app_or_default(), None, _needs_of_lock(task, args, kwargs)
+        else:
+            app, sender, needs = task.app, task, options_of(_locked(task)).needs(args, kwargs)
+        store, task_id = connect.store_for(app), f"held-{random_id()}"
+        others = tuple((key, _for_holding(limits)) for key, limits in needs.others)
+        attempt = Attempt(
+            _for_holding(needs.limits),
+            "drop",
+            task_id,
+            task_id,
+            counts_as_start=False,
+            others=others,
+            has_own_key=False,
+        )
+        if not isinstance(answer := acquire(store, needs.key, attempt, sender), LeaseKeeper):
+            raise as_error(needs.key, answer)
         try:
-            yield Lease(answer)
+            yield Lease(answer, needs)
         finally:
             answer.release(Outcome.RESULT)
+
+
+def _needs_of_lock(lock: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Needs:
+    if args or (kwargs and isinstance(lock, str)):
+        raise ConfigurationError("hold() takes a name alone, and the arguments for a Limit by keyword")
+    if isinstance(lock, str):
+        return Needs(shorten(lock), Limits())
+    # No rate is charged, so the arguments for its cost need not be given.
+    limits = checked("hold(): the first argument", lock, parse_limits)
+    return needs_with(
+        [each if each.rate is None else replace(each, rate=1, cost=0) for each in limits], kwargs, Limits()
+    )
+
+
+def _for_holding(limits: Limits) -> Limits:
+    return Limits(concurrency=limits.concurrency, weight=limits.weight, ttl=LONGEST)
 
 
 def _locked(task: Any) -> Any:

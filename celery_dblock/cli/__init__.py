@@ -29,7 +29,7 @@ class _Group(click.Group):
 @click.group(cls=_Group)
 @click.pass_context
 def dblock(ctx: click.Context, /, **_: object) -> None:
-    """Inspect and free locks, and check the store."""
+    """Inspect, steer and free locks, and check the store."""
     # The command reports a failure itself, so the log must not print it too.
     logging.getLogger("celery_dblock").addHandler(logging.NullHandler())
     ctx.obj = ctx.obj.app

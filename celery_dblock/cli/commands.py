@@ -11,19 +11,18 @@ from dateutil.parser import isoparse
 from kombu.exceptions import OperationalError
 
 from celery_dblock.cli import dblock
-from celery_dblock.cli.output import clock, print_json, print_json_array, print_table, say
-from celery_dblock.control import checks, upkeep
+from celery_dblock.cli.output import clock, json_option, print_json, print_json_array, print_table, say
+from celery_dblock.cli.steering import describe
+from celery_dblock.control import checks, steering, upkeep
 from celery_dblock.control.locks import Locks
 from celery_dblock.control.schedules import Schedules
 from celery_dblock.telemetry.logs import explain
 from celery_dblock.util.text import printable
 
-_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
-
 
 @dblock.command("list")
 @click.argument("prefix", default="")
-@_json
+@json_option
 @click.option("--watch", is_flag=True, help="Print the list again every second, until interrupted.")
 @click.pass_obj
 def list_locks(app: Celery, prefix: str, as_json: bool, watch: bool) -> None:
@@ -50,43 +49,52 @@ def _print_locks(app: Celery, prefix: str, as_json: bool) -> None:
     else:
         headings = ("Key", "Task", "Host", "Pid", "Since", "Lease ends", "Next start", "Waiting", "Oldest waiting")
         print_table(headings, rows(), "No lock is in force.")
+        for status in steering.in_force_under(app, prefix):
+            say(f"{describe(status)}.")
 
 
 @dblock.command()
 @click.argument("key")
-@_json
+@json_option
 @click.pass_obj
 def show(app: Celery, key: str, as_json: bool) -> None:
     """Explain whether a call on KEY would be refused now, and until when."""
     lock = upkeep.explain(app, key)
     if as_json:
         refusals = [{"reason": reason, "holder": holder, "until": until} for reason, holder, until in lock.refusals]
-        print_json({**vars(lock.status), "refusals": refusals})
+        waiting_for = [{"key": key, "reason": reason, "calls": calls} for key, reason, calls in lock.waiting_for]
+        if_any = {"pause": lock.pause, "override": lock.override, "waiting_for": waiting_for}
+        print_json({**vars(lock.status), "refusals": refusals, **{name: each for name, each in if_any.items() if each}})
         return
     verdict = "would be refused" if lock.refusals else "would wait its turn" if lock.status.waiting else "could start"
     say(f"{lock.status.key}: a call {verdict} now.")
     for reason, holder, until in lock.refusals:
         unless = "unless it is renewed, " if reason == "held" else ""
-        say(f"  {explain(reason, holder)}, {unless}until {clock(until)}")
+        say(f"  {explain(reason, holder)}" + (f", {unless}until {clock(until)}" if until else ""))
+    for status in (lock.pause, lock.override):
+        if status:
+            say(f"  {describe(status)}")
     for each in lock.status.holders:
         say(f"  holder: task {each.task_id or '-'} on {each.host}, pid {each.pid}, since {clock(each.since)}")
     if lock.status.waiting:
         say(f"  {lock.status.waiting} call(s) are parked, the oldest since {clock(lock.status.oldest_waiting)}")
+    for other, reason, calls in lock.waiting_for:
+        say(f"  {calls} of them wait for {other}: {explain(reason, None)}")
     if lock.awaited:
         say(f"  ordered calls have places but have not been parked, such as {', '.join(lock.awaited)}")
     if lock.last_turn:
         say(f"  deferred calls have turns until {clock(lock.last_turn)}")
     if keys := upkeep.some_keys_of(app, key):
         say(f"  this name has keys in force, such as {', '.join(keys)}; `dblock list` shows them all")
-    elif not lock.is_on_record:
+    elif not (lock.is_on_record or lock.pause or lock.override):
         say("  nothing is on record for this key; `dblock list` shows how keys are spelled")
 
 
 @dblock.command()
 @click.argument("key")
-@click.option("--reset", is_flag=True, help="Also forget the interval and the rate.")
+@click.option("--reset", is_flag=True, help="Also forget the interval, the rate and that the work is done.")
 @click.option("--yes", is_flag=True, help="Do not ask.")
-@_json
+@json_option
 @click.pass_obj
 def release(app: Celery, key: str, reset: bool, yes: bool, as_json: bool) -> None:
     """Free the holders and queued marks of KEY. No task is stopped, and no parked call is removed."""
@@ -101,15 +109,16 @@ def release(app: Celery, key: str, reset: bool, yes: bool, as_json: bool) -> Non
         return
     hint = "" if lock.is_on_record else "; `dblock list` shows how keys are spelled"
     say(f"Released {key}." if released else f"Nothing holds {key}{hint}.")
-    if lock.status.next_start and not reset:
-        limits = " and ".join(reason for reason, *_ in lock.refusals if reason in ("interval", "rate"))
-        say(f"Its {limits} still stands until {clock(lock.status.next_start)}; --reset forgets that.")
+    standing = {reason: until for reason, _, until in lock.refusals if until and reason in ("interval", "rate", "done")}
+    if standing and not reset:
+        limits = " and ".join(standing).replace("done", "success")
+        say(f"Its {limits} still stands until {clock(max(standing.values()))}; --reset forgets that.")
 
 
 @dblock.command()
 @click.argument("key")
 @click.option("--limit", type=click.IntRange(1), default=100, metavar="N", help="The most calls to list.")
-@_json
+@json_option
 @click.pass_obj
 def waiting(app: Celery, key: str, limit: int, as_json: bool) -> None:
     """List the calls that are parked for KEY or NAME:*, the oldest first."""
@@ -124,7 +133,7 @@ def waiting(app: Celery, key: str, limit: int, as_json: bool) -> None:
 @dblock.command()
 @click.argument("key")
 @click.option("--yes", is_flag=True, help="Do not ask.")
-@_json
+@json_option
 @click.pass_obj
 def purge(app: Celery, key: str, yes: bool, as_json: bool) -> None:
     """End the calls that are parked for KEY or NAME:* as REVOKED, with their workflows."""
@@ -140,7 +149,7 @@ def purge(app: Celery, key: str, yes: bool, as_json: bool) -> None:
 
 @dblock.command()
 @click.argument("key", required=False)
-@_json
+@json_option
 @click.pass_obj
 def requeue(app: Celery, key: str | None, as_json: bool) -> None:
     """Send the calls that are parked for KEY or NAME:*, or all of them, to the broker."""
@@ -159,7 +168,7 @@ def requeue(app: Celery, key: str | None, as_json: bool) -> None:
 @dblock.command()
 @click.option("--after", metavar="TIME", help="List the slots after this ISO 8601 time (UTC unless it says), not now.")
 @click.option("--next", "count", type=click.IntRange(1, 10_000), default=1, metavar="N", help="Slots to list for each.")
-@_json
+@json_option
 @click.pass_obj
 def schedule(app: Celery, after: str | None, count: int, as_json: bool) -> None:
     """Show each entry's last and next slots."""
@@ -179,7 +188,7 @@ def schedule(app: Celery, after: str | None, count: int, as_json: bool) -> None:
 
 
 @dblock.command()
-@_json
+@json_option
 @click.pass_obj
 def check(app: Celery, as_json: bool) -> None:
     """Try the store, and check the settings, tasks and entries."""
@@ -198,7 +207,7 @@ def check(app: Celery, as_json: bool) -> None:
 
 
 @dblock.command()
-@_json
+@json_option
 @click.pass_obj
 def prune(app: Celery, as_json: bool) -> None:
     """Delete expired records now. Workers and beats also do so by themselves."""

@@ -17,6 +17,8 @@ from celery_dblock.util.text import printable
 
 _ROWS_AT_ONCE = 200
 
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+
 
 def say(line: str, err: bool = False) -> None:
     click.echo(printable(line), err=err)

@@ -52,18 +52,26 @@ def _store_problems(store: Store) -> Iterator[str]:
 
 def _task_problems(app: Celery) -> Iterator[str]:
     yield from bootstep.ignored_options(app)
-    sharers: dict[str, dict[str, object]] = defaultdict(dict)
+    definitions: dict[str, dict[str, set[object]]] = defaultdict(lambda: defaultdict(set))
     for task in bootstep.locked_tasks(app):
         try:
-            options = options_of(task)
+            needs = options_of(task).needs
         except ConfigurationError as error:
             yield str(error)
-        else:
-            limits = options.limits
-            sharers[options.keys.lock_name][task.name] = (limits.concurrency, limits.interval, limits.rate)
-    for name, limits_of in sharers.items():
-        if len(set(limits_of.values())) > 1:
+            continue
+        named = [(each.limit.name, each.caps.caps) for each in needs.shared]
+        if needs.own_key and (any(needs.own.caps) or not named):
+            named.append((needs.own_key.lock_name, needs.own.caps))
+        for name, caps in named:
+            definitions[name][task.name].add(tuple(map(_comparable, caps)))
+    for name, of_task in definitions.items():
+        if len(set(map(frozenset, of_task.values()))) > 1:
             yield (
-                f"Tasks {', '.join(sorted(limits_of))} share the lock {name} with conflicting limits: "
-                "give them the same lock_concurrency, lock_interval and lock_rate"
+                f"Tasks {', '.join(sorted(of_task))} share the lock {name} with conflicting limits: "
+                "give them the same lock_concurrency, lock_interval and lock_rate, or list the same Limits in each"
             )
+
+
+def _comparable(cap: object) -> object:
+    """Functions agree if they have the same source, as those do that one factory has made."""
+    return getattr(cap, "__code__", id(cap)) if callable(cap) else cap

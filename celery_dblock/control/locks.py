@@ -9,26 +9,31 @@ from functools import partial
 
 from celery import Celery
 
+from celery_dblock.control import steering
+from celery_dblock.control.steering import pattern_of
 from celery_dblock.errors import ConfigurationError
-from celery_dblock.locks.records import PREFIX, Snapshot, read_lock
+from celery_dblock.locks.records import PREFIX, Snapshot
 from celery_dblock.locks.status import LockStatus, status_of
+from celery_dblock.locks.steering import in_force
 from celery_dblock.policy import inspection
+from celery_dblock.policy.steering import EVERY_KEY
 from celery_dblock.stores.connect import store_for
 from celery_dblock.tasks import ending
 from celery_dblock.util.broker import confirming_connection
-from celery_dblock.util.text import shorten
-from celery_dblock.util.units import brief
+from celery_dblock.util.units import Duration, brief
 from celery_dblock.waiting import census
 from celery_dblock.waiting.calls import Calls
 from celery_dblock.waiting.census import Backlog
 from celery_dblock.waiting.model import Call, State
-from celery_dblock.waiting.status import WaitingCall, waiting_call, with_backlogs
+from celery_dblock.waiting.status import WaitingCall, status_of_key, waiting_call, with_backlogs
 
 
 class Locks:
     """The locks in an app's store and namespace, and the calls that are parked for them.
 
-    A key is exact. `waiting`, `purge` and `requeue` also take "NAME:*", for a lock's name and all of its keys.
+    A key is exact. All methods but `list` and `status` also take "NAME:*", for a lock's name and all of its keys.
+
+    A pause or an override reaches every worker within two seconds, and outlives restarts and deploys.
 
     Args:
         app: The app whose store to use.
@@ -47,7 +52,7 @@ class Locks:
         return Calls(store_for(self._app))
 
     def list(self, prefix: str = "") -> Iterator[LockStatus]:
-        """Yield the locks in force, reading a page at a time. A key for which calls are parked is in force.
+        """Yield the locks in force, reading a page at a time. So is a key with parked calls, a pause or an override.
 
         Args:
             prefix: Yield only those whose keys start with this.
@@ -56,17 +61,24 @@ class Locks:
 
             busy = [lock.key for lock in Locks(app).list("tasks.sync:")]
         """
-        backlogs = defaultdict(builtins.list)
+        store, backlogs = store_for(self._app), defaultdict(builtins.list)
         for backlog in census.of_prefix(self._calls, prefix):
             for key in backlog.first.lane.keys:
                 backlogs[key].append(backlog)
-        for name, data, clock in store_for(self._app).scan(PREFIX + prefix):
+        own_rules = [
+            each.key for each in steering.in_force_under(self._app, prefix) if not each.key.endswith(EVERY_KEY)
+        ]
+        _, read_at = store.read("")
+        unseen = dict.fromkeys(key for key in [*backlogs, *own_rules] if key.startswith(prefix))
+        for name, data, clock in store.scan(PREFIX + prefix):
             record, now = snapshot = Snapshot.of(data, clock)
-            waiting = backlogs.pop(key := name.removeprefix(PREFIX), ())
-            if waiting or record.live_holders(now) or any(inspection.refusals(record, now)):
-                yield with_backlogs(status_of(key, snapshot), waiting)
-        for key, waiting in backlogs.items():
-            yield with_backlogs(LockStatus(key, [], None), waiting)
+            steered = in_force(store, key := name.removeprefix(PREFIX), inspection.UNSTEERED)
+            if key in unseen or record.live_holders(now) or any(inspection.refusals(record, now, steered)):
+                unseen.pop(key, None)
+                yield with_backlogs(status_of(key, snapshot, steered), backlogs.pop(key, ()))
+        for key in unseen:
+            status = status_of(key, Snapshot.of({}, read_at), in_force(store, key, inspection.UNSTEERED))
+            yield with_backlogs(status, backlogs.pop(key, ()))
 
     def status(self, key: str) -> LockStatus:
         """Tell who holds a lock, when the next call may start, and how many are parked.
@@ -78,8 +90,7 @@ class Locks:
 
             print(Locks(app).status("tasks.sync:acme").waiting, "calls are parked")
         """
-        snapshot = read_lock(store_for(self._app), key := shorten(_checked(key)))
-        return with_backlogs(status_of(key, snapshot), census.of_key(self._calls, key))
+        return status_of_key(self._calls, pattern_of(key))
 
     def waiting(self, key: str, limit: int = 100) -> builtins.list[WaitingCall]:
         """Return the calls that are parked for a key, the oldest first.
@@ -94,7 +105,7 @@ class Locks:
         """
         if type(limit) is not int or limit < 1:
             raise ConfigurationError(f"limit={brief(limit)} is not valid: give a whole number from 1")
-        calls, backlogs = self._calls, census.of_pattern(self._calls, _checked(key))
+        calls, backlogs = self._calls, census.of_pattern(self._calls, pattern_of(key))
         # The oldest calls can only be in the lanes whose first calls are the oldest.
         lanes = (
             calls.each(calls.in_lane(State.WAITING, first.lane, min(limit, 200))) if count > 1 else [first]
@@ -112,7 +123,7 @@ class Locks:
 
             print(Locks(app).purge("tasks.sync:acme"), "calls will not run")
         """
-        backlogs = census.of_pattern(self._calls, _checked(key))
+        backlogs = census.of_pattern(self._calls, pattern_of(key))
         return self._take_out(backlogs, "purged", partial(ending.end, self._app, self._calls))
 
     def requeue(self, key: str | None = None) -> int:
@@ -127,7 +138,7 @@ class Locks:
 
             print(Locks(app).requeue(), "calls are back in the broker")
         """
-        calls, pattern = self._calls, None if key is None else _checked(key)
+        calls, pattern = self._calls, None if key is None else pattern_of(key)
         for call in census.taken(calls, pattern):
             # No worker may be left to hand back the calls of one that was killed.
             if call.may_wait_again and call.owned_at + call.ttl <= calls.now():
@@ -135,6 +146,65 @@ class Locks:
         backlogs = census.of_pattern(calls, pattern)
         with confirming_connection(self._app) as connection:
             return self._take_out(backlogs, None, lambda call: ending.requeue(self._app, calls, call, connection))
+
+    def pause(self, key: str, duration: Duration | None = None) -> None:
+        """Let nothing start on a key. Calls wait, whatever their ``lock_on_conflict``, and running ones go on.
+
+        Args:
+            key: The lock's key, or "NAME:*".
+            duration: How long, in place of any earlier pause of the same key. The default is until `resume`.
+
+        Example::
+
+            Locks(app).pause("plan:acme", "10m")
+        """
+        steering.pause(store_for(self._app), pattern_of(key), duration)
+
+    def resume(self, key: str) -> bool:
+        """End a key's pause and its back-off, and return whether it had either. A pause of "NAME:*" outlasts this.
+
+        Args:
+            key: The lock's key, or "NAME:*" to end the pauses and back-offs of all of a name's keys too.
+
+        Example::
+
+            Locks(app).resume("plan:acme")
+        """
+        return steering.resume(store_for(self._app), pattern_of(key))
+
+    def override(
+        self,
+        key: str,
+        *,
+        concurrency: int | None = None,
+        rate: str | float | None = None,
+        interval: Duration | None = None,
+    ) -> None:
+        """Replace a key's limits, and any earlier override of it. What is left out follows the code. No pause is ended.
+
+        Args:
+            key: The lock's key, or "NAME:*". A key's own override beats that of its name.
+            concurrency: The most runs at once. At 0, calls wait.
+            rate: The most starts in a period, such as "100/m".
+            interval: The least time between two starts.
+
+        Example::
+
+            Locks(app).override("plan:*", concurrency=1)
+        """
+        steering.override(store_for(self._app), pattern_of(key), steering.parse_override(concurrency, rate, interval))
+
+    def clear_override(self, key: str) -> bool:
+        """Remove an override, and return whether there was one.
+
+        Args:
+            key: As it was given to `override`. "NAME:*" leaves the overrides of single keys as they are.
+
+        Example::
+
+            Locks(app).clear_override("plan:*")
+        """
+        return steering.override(store_for(self._app), pattern_of(key), None)
 
     def _take_out(self, backlogs: Iterable[Backlog], reason: str | None, act: Callable[[Call], None]) -> int:
         """No more are taken from a lane than it had at first, so this ends although workers go on parking."""
@@ -153,9 +223,3 @@ class Locks:
                     done += 1
             ending.look_again(calls, first)
         return done
-
-
-def _checked(key: object) -> str:
-    if not isinstance(key, str) or not key:
-        raise ConfigurationError(f"The key {brief(key)} is not valid: give it as text, as `dblock list` spells it")
-    return key

@@ -1,28 +1,24 @@
-"""Asks the store for a lock: once, or for as long as the caller will wait."""
+"""Asks the store for all that a call needs: once, or for as long as the caller will wait."""
 
 import os
-import socket
 import time
 from collections.abc import Generator
 from contextlib import closing
 from typing import cast
 
 from celery_dblock.errors import DblockError, LockBusy, StoreUnavailable
-from celery_dblock.locks.records import change_later, change_lock, update_lock
-from celery_dblock.locks.renewal import LeaseKeeper
-from celery_dblock.policy import admit, concurrency, marks
-from celery_dblock.policy.model import WAKES_LANES, Attempt, Decision, Owner, Refusal, Run, Wait
-from celery_dblock.policy.record import LockRecord
-from celery_dblock.stores.rules import as_rule
+from celery_dblock.locks import steering
+from celery_dblock.locks.joint import keep_room, reserve_all
+from celery_dblock.locks.records import change_later, change_lock
+from celery_dblock.locks.reservation import Answer, reserve
+from celery_dblock.policy import marks
+from celery_dblock.policy.model import Attempt, Refusal, Wait
+from celery_dblock.policy.pauses import UNTIL_RESUMED
+from celery_dblock.policy.waiters import LONGEST_IN_PLACE
 from celery_dblock.stores.store import Store
 from celery_dblock.telemetry.logs import explain
 from celery_dblock.util import jitter
 from celery_dblock.util.units import SECOND
-
-HOST = socket.gethostname()
-
-Answer = LeaseKeeper | Refusal | StoreUnavailable
-"""The lock, or why it was refused, or the error of a store that did not answer. That is returned, and not raised."""
 
 
 def random_id() -> str:
@@ -30,43 +26,11 @@ def random_id() -> str:
 
 
 def acquire(store: Store, key: str, attempt: Attempt, sender: object) -> Answer:
-    """Have `policy.admit` decide, and store the decision atomically. `sender` is for the lock's signals.
+    """Ask once for a call's main key and its others. `sender` is for the lock's signals.
 
     The lease is not renewed until `LeaseKeeper.keep_alive` is called, so it expires if the caller is interrupted.
     """
-    may_be_written = False
-
-    def decide(record: LockRecord, now: int) -> Decision:
-        nonlocal may_be_written
-        may_be_written = True
-        return admit.decide(record, now, attempt, owner)
-
-    while True:
-        owner = Owner(os.urandom(6).hex() + WAKES_LANES, HOST, os.getpid())
-        asked, may_be_written = time.monotonic(), False
-        try:
-            decision, stored = update_lock(store, key, as_rule(LockRecord, decide))
-        except BaseException as error:
-            # Once `decide` has run, its write may have gone through, with only the reply lost.
-            if may_be_written:
-                change_later(store, key, concurrency.abandon, owner.id)
-            if isinstance(error, StoreUnavailable):
-                return error
-            raise
-        if not isinstance(decision, Run):
-            return decision
-        keeper = LeaseKeeper(store, key, decision, stored, asked, attempt.limits.ttl, sender)
-        # If this process was paused for longer than the lease, the lock may already be someone else's.
-        if keeper.is_held():
-            return keeper
-        keeper.abandon()
-
-
-def acquire_in_place(
-    store: Store, key: str, attempt: Attempt, sender: object, timeout: int, through_outages: bool
-) -> Answer:
-    """Acquire for `lock()`, an eager call or a direct one. After `timeout` microseconds, return the last answer."""
-    return sleep_through(store, pauses_to_acquire(store, key, attempt, sender, timeout, through_outages))
+    return (reserve_all if attempt.others else reserve)(store, key, attempt, sender, steering.watch_for(store, attempt))
 
 
 def sleep_through(store: Store, pauses: Generator[float, None, Answer]) -> Answer:
@@ -81,8 +45,12 @@ def sleep_through(store: Store, pauses: Generator[float, None, Answer]) -> Answe
 def pauses_to_acquire(
     store: Store, key: str, attempt: Attempt, sender: object, timeout: int, through_outages: bool
 ) -> Generator[float, None, Answer]:
-    """Do as `acquire_in_place` does, but yield each pause, in seconds, for the caller to sleep in its own way."""
+    """Acquire for `lock()`, an eager call or a direct one. After `timeout` microseconds, return the last answer.
+
+    This yields each pause, in seconds, for the caller to sleep in its own way.
+    """
     left, tries = timeout / SECOND, 0
+    refused_by: list[str] = []
     try:
         while True:
             began, pause = time.monotonic(), 0.01 + jitter.backoff(tries, 0.01, 0.5)
@@ -93,18 +61,25 @@ def pauses_to_acquire(
             elif not isinstance(answer, Wait):
                 return answer
             elif left <= 0:
-                change_lock(store, key, marks.remove, attempt.call_id)
+                for each in {key, *refused_by, answer.key or key}:
+                    change_lock(store, each, marks.remove, attempt.call_id)
                 return answer
             else:
-                attempt = attempt.after(answer)
-                if answer.reason in ("interval", "rate", "debounce"):
-                    pause = min(answer.delay / SECOND, 5)
+                refused_by += [] if refused_by[-1:] == [answer.key or key] else [answer.key or key]
+                # With one ticket at all its keys, two such callers never each stand ahead of the other.
+                attempt = attempt.after(answer)._replace(
+                    ticket=attempt.ticket or (store.clock() if attempt.others else 0)
+                )
+                keep_room(store, key, attempt, refused_by, answer)
+                if answer.reason != "held":
+                    pause = min(answer.delay, LONGEST_IN_PLACE) / SECOND or pause
             left -= time.monotonic() - began
             pause = max(min(pause, left), 0)
             yield pause
             left, tries = left - pause, tries + 1
     except BaseException as error:
-        change_later(store, key, marks.remove, attempt.call_id)
+        for each in {key, *refused_by}:
+            change_later(store, each, marks.remove, attempt.call_id)
         if isinstance(error, StoreUnavailable):
             return error
         raise
@@ -114,5 +89,9 @@ def as_error(key: str, answer: Refusal | StoreUnavailable) -> DblockError:
     """Return the error for a caller that did not get the lock."""
     if isinstance(answer, StoreUnavailable):
         return answer
-    message = f"{key} is busy: {explain(answer.reason, answer.holder)}"
-    return LockBusy(message, key, answer.reason, answer.holder, answer.retry_after / SECOND)
+    key, retry_after = answer.key or key, answer.retry_after / SECOND
+    if answer.reason == "paused" and answer.retry_after > UNTIL_RESUMED:
+        return LockBusy(f"{key} is busy: it is paused until it is resumed", key, answer.reason)
+    return LockBusy(
+        f"{key} is busy: {explain(answer.reason, answer.holder)}", key, answer.reason, answer.holder, retry_after
+    )

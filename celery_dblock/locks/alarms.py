@@ -7,11 +7,12 @@ has set the next. An alarm too many costs only a look.
 import contextlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from celery_dblock.errors import StoreUnavailable
+from celery_dblock.policy.record import Waiter
 from celery_dblock.stores.items import CollectionsDenied, Item, Range
 from celery_dblock.stores.store import Store
 from celery_dblock.util.text import digest
@@ -63,6 +64,13 @@ def of_route(store: Store, route: str, limit: int, until: int | None = None) -> 
 def ring(store: Store, route: str, lane: str) -> None:
     """Have a worker of the route look at a lane within a second."""
     store.collections.add(Alarm.at_once(store, route, lane).item(store))
+
+
+def ring_all(store: Store, waiters: Iterable[Waiter], delay: int = 0) -> None:
+    """Do as `ring` does for some of a lock's lanes, in one round trip, and after `delay` microseconds."""
+    rung = [Alarm.at_once(store, waiter.route, waiter.lane) for waiter in waiters if waiter.route]
+    if rung:
+        store.collections.add(*(alarm._replace(due=alarm.due + delay).item(store) for alarm in rung))
 
 
 def wake(store: Store, route: str, lane: str) -> None:

@@ -4,6 +4,7 @@ A lock's time never goes back, because it is also the fencing token. If the stor
 by how much it is now ahead, and its time flows on from there. That *skew* lasts until the record is empty.
 """
 
+import os
 import time
 from collections.abc import Callable
 from datetime import datetime
@@ -11,10 +12,12 @@ from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from celery_dblock.errors import StoreUnavailable
 from celery_dblock.locks import alarms
+from celery_dblock.policy.charges import Adjustment
 from celery_dblock.policy.record import PARTS, LockRecord, Waiter
 from celery_dblock.stores.base import Record
 from celery_dblock.stores.rules import Data, Rule, as_rule
 from celery_dblock.stores.store import CLOCK_STEP, Store
+from celery_dblock.stores.watch import Watch
 from celery_dblock.util import jitter
 from celery_dblock.util.threads import NativeEvent, background_jobs
 from celery_dblock.util.units import to_datetime
@@ -44,12 +47,17 @@ class Snapshot(NamedTuple):
         return to_datetime(moment - self.record.skew)
 
 
-def read_lock(store: Store, key: str) -> Snapshot:
-    return Snapshot.of(*store.read(PREFIX + key))
+def read_lock(store: Store, key: str, watch: Watch | None = None) -> Snapshot:
+    return Snapshot.of(*store.read(PREFIX + key, watch))
 
 
 def update_lock(
-    store: Store, key: str, rule: Rule[T], known: Record | None = None, timeout: float | None = None
+    store: Store,
+    key: str,
+    rule: Rule[T],
+    known: Record | None = None,
+    timeout: float | None = None,
+    watch: Watch | None = None,
 ) -> tuple[T, Record]:
     """Do as `Store.update` does, with the lock's own time. That time becomes the version of the write.
 
@@ -76,7 +84,7 @@ def update_lock(
             expires = max(expires, stored.expires)
         return result, {**changed, _SKEW: skew} if changed and skew else changed, expires, now
 
-    outcome = store.revise(PREFIX + key, revision, known, timeout)
+    outcome = store.revise(PREFIX + key, revision, known, timeout, watch)
     for route, lane in to_wake:
         alarms.wake(store, route, lane)
     return outcome
@@ -90,6 +98,20 @@ def _with_turns(data: Data) -> set[tuple[str, str]]:
 def change_lock(store: Store, key: str, change: Change[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Apply ``change(record, now, *args)`` to the lock atomically, and return its result."""
     return update_lock(store, key, as_rule(LockRecord, change, *args, **kwargs))[0]
+
+
+def adjusting(
+    change: Callable[Concatenate[LockRecord, int, Adjustment, P], T], *args: P.args, **kwargs: P.kwargs
+) -> Callable[[LockRecord, int], T]:
+    """Give a change of `policy.charges` the same `Adjustment`, however often it is tried."""
+    adjustment: Adjustment | None = None
+
+    def adjust(record: LockRecord, now: int) -> T:
+        nonlocal adjustment
+        adjustment = adjustment or Adjustment(os.urandom(6).hex(), now)
+        return change(record, now, adjustment, *args, **kwargs)
+
+    return adjust
 
 
 def change_soon(store: Store, key: str, change: Change[P, object], *args: P.args, **kwargs: P.kwargs) -> None:

@@ -2,14 +2,17 @@
 
 import os
 import time
+from collections.abc import Sequence
+from functools import cached_property
 
 from celery.utils.dispatch import Signal
 
 from celery_dblock import signals
 from celery_dblock.errors import StoreUnavailable
-from celery_dblock.locks.records import change_later, read_lock, update_lock
-from celery_dblock.policy import concurrency
-from celery_dblock.policy.model import Outcome, Run
+from celery_dblock.locks.records import adjusting, change_later, change_soon, read_lock, update_lock
+from celery_dblock.policy import charges, concurrency
+from celery_dblock.policy.charges import Charge
+from celery_dblock.policy.model import MOST_HOLDERS, Attempt, Outcome, Run
 from celery_dblock.policy.record import KEEP_EXPIRED_LEASE, LockRecord
 from celery_dblock.stores.base import Record
 from celery_dblock.stores.rules import as_rule
@@ -25,16 +28,35 @@ class LeaseKeeper:
     It counts the lease from `asked`, the monotonic time before the store was asked. The store may have read its own
     clock and then waited a long time to write.
 
+    The keeper of a call's main key has those of its `others`, and does with them whatever it is asked to do.
+
     A process that the task forks inherits this object. It may ask about the lease, but never renews or releases it.
     """
 
     _kept_alive = is_released = _lost = False
+    others: Sequence["LeaseKeeper"] = ()
 
-    def __init__(self, store: Store, key: str, run: Run, stored: Record, asked: float, ttl: int, sender: object):
-        self.key, self.holder, self._recorded = key, run.holder, run.recorded
-        self._store, self._stored, self._ttl, self._sender = store, stored, ttl, sender
+    def __init__(
+        self, store: Store, key: str, attempt: Attempt, run: Run, stored: Record, asked: float, sender: object
+    ):
+        self.key, self.holder, self._recorded, self._run = key, run.holder, run.recorded, run
+        self.store, self._stored, self._ttl, self._sender = store, stored, attempt.limits.ttl, sender
+        self.attempt = attempt
+        """It has the limits that were in force."""
         self._began = self._renewed_at = asked
-        self._renew_every = ttl / SECOND / 3
+        self._renew_every = self._ttl / SECOND / 3
+
+    @cached_property
+    def charges(self) -> list[Charge]:
+        """What the run has been charged against the key's rates."""
+        return [Charge(self.holder.token, self.attempt.limits.cost if self.attempt.counts_as_start else 0)]
+
+    def at(self, key: str) -> "LeaseKeeper":
+        return next(keeper for keeper in (self, *self.others) if keeper.key == key)
+
+    def note_weight(self, weight: int) -> None:
+        """Remember a new weight, for putting the lease back if the store loses it."""
+        self.attempt = self.attempt._replace(limits=self.attempt.limits._replace(weight=min(weight or 1, MOST_HOLDERS)))
 
     def keep_alive(self) -> None:
         """Start renewing in the background. Calling this again does nothing."""
@@ -43,10 +65,15 @@ class LeaseKeeper:
         self._kept_alive = True
         if self._recorded:
             heartbeat.schedule(self._on_heartbeat, self._renewed_at + self._renew_every)
+        for other in self.others:
+            other.keep_alive()
         self._send(signals.lock_acquired)
 
     def is_held(self) -> bool:
         """Whether the lock is certainly still ours. If the lease has expired, this first tries to renew it."""
+        return self._is_own_held() and (not self.others or all(other.is_held() for other in self.others))
+
+    def _is_own_held(self) -> bool:
         if self._lost or self.is_released or not self._has_expired():
             return not self._lost
         if self._is_inherited():
@@ -63,7 +90,7 @@ class LeaseKeeper:
             return False
         try:
             rule, timeout = as_rule(LockRecord, self._extend), max(self._renew_every, 0.5)
-            renewed, self._stored = update_lock(self._store, self.key, rule, timeout=timeout)
+            renewed, self._stored = update_lock(self.store, self.key, rule, timeout=timeout)
         except StoreUnavailable:
             return False
         if renewed:
@@ -74,31 +101,44 @@ class LeaseKeeper:
 
     def release(self, outcome: Outcome) -> None:
         """Give the lock back, once. If the store does not answer, go on trying in the background."""
+        try:
+            self._release_own(outcome)
+        finally:
+            for other in self.others:
+                # Only the main key remembers how a call has ended.
+                other.release(Outcome.UNFINISHED)
+
+    def abandon(self, at_once: bool = False) -> None:
+        """Undo the admission of a call that will not run after all. By default that is done in the background."""
+        for keeper in (self, *self.others):
+            if not keeper.is_released:
+                keeper.is_released = True
+                heartbeat.cancel(keeper._on_heartbeat)
+                give_back = adjusting(charges.give_back, keeper.attempt, keeper._run)
+                (change_soon if at_once else change_later)(keeper.store, keeper.key, give_back)
+
+    def _release_own(self, outcome: Outcome) -> None:
         if self.is_released or self._is_inherited():
             return
         self.is_released = True
         heartbeat.cancel(self._on_heartbeat)
+        how = self.holder, outcome, self.attempt.limits.done_for
         try:
-            rule = as_rule(LockRecord, concurrency.release_if_held, self.holder, outcome)
-            if self._recorded and not update_lock(self._store, self.key, rule, self._stored)[0]:
+            rule = as_rule(LockRecord, concurrency.release_if_held, *how)
+            if self._recorded and not update_lock(self.store, self.key, rule, self._stored)[0]:
                 self._mark_lost()
         except BaseException as error:
-            change_later(self._store, self.key, concurrency.release, self.holder.owner, outcome)
+            change_later(self.store, self.key, concurrency.release_if_held, *how)
             if not isinstance(error, StoreUnavailable):
                 raise
         self._send(signals.lock_released, held=time.monotonic() - self._began)
-
-    def abandon(self) -> None:
-        """Give the lock back, in the background, for a call that will not run after all."""
-        self.is_released = True
-        change_later(self._store, self.key, concurrency.release, self.holder.owner, Outcome.UNFINISHED)
 
     def _is_inherited(self) -> bool:
         return os.getpid() != self.holder.pid
 
     def _is_on_record(self) -> bool:
         try:
-            record, now = read_lock(self._store, self.key)
+            record, now = read_lock(self.store, self.key)
         except StoreUnavailable:
             return False
         return any(holder.owner == self.holder.owner for holder in record.live_holders(now))
@@ -117,8 +157,9 @@ class LeaseKeeper:
 
     def _extend(self, record: LockRecord, now: int) -> bool:
         mine = self.holder._replace(expires=self._stored.version + self._ttl)
+        entries = concurrency.entries_for(self.attempt.limits)
         # Checked on every try, or a renewal that loses a race with the release would put the lease back.
-        return not self.is_released and concurrency.renew(record, now, mine, self._ttl)
+        return not self.is_released and concurrency.renew(record, now, mine, self._ttl, entries)
 
     def _mark_lost(self) -> None:
         if not self._lost:
@@ -126,5 +167,5 @@ class LeaseKeeper:
             self._send(signals.lock_lost)
 
     def _send(self, signal: Signal, **more: float) -> None:
-        if signal.receivers:
+        if signal.receivers and (self.attempt.is_main or signal is signals.lock_lost):
             signal.send(self._sender, key=self.key, task_id=self.holder.task_id, token=self.holder.token, **more)

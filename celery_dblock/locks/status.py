@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from celery_dblock.locks.records import Snapshot
-from celery_dblock.policy.inspection import time_limits
+from celery_dblock.policy.inspection import UNSTEERED, time_limits
+from celery_dblock.policy.model import Limits
+from celery_dblock.policy.pauses import UNTIL_RESUMED
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,8 @@ class LockStatus:
     Attributes:
         key: The lock's key, as ``celery dblock show`` takes it.
         holders: The runs that hold it.
-        next_start: When the interval and the rate next allow a start, in UTC, or None if they do now.
+        next_start: When the interval, the rate and any pause with an end next allow a start, in UTC, or None if they
+            do now.
         waiting: How many calls are parked for it. Those that wait in the broker are not counted.
         oldest_waiting: Since when the oldest of them has waited, in UTC, or None.
 
@@ -55,11 +58,12 @@ class LockStatus:
     oldest_waiting: datetime | None = None
 
 
-def status_of(key: str, snapshot: Snapshot) -> LockStatus:
+def status_of(key: str, snapshot: Snapshot, steered: Limits = UNSTEERED) -> LockStatus:
     record, now = snapshot
     holders = [
         HolderStatus(each.task_id, each.host, each.pid, snapshot.date(each.token), snapshot.date(each.expires))
-        for each in record.live_holders(now)
+        for each in record.live_runs(now)
     ]
-    left = max((refusal.retry_after for refusal in time_limits(record, now)), default=0)
+    lengths = (refusal.retry_after for refusal in time_limits(record, now, steered))
+    left = max((length for length in lengths if length < UNTIL_RESUMED or not steered.pause), default=0)
     return LockStatus(key, holders, snapshot.date(now + left) if left else None)

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 
-from celery_dblock.policy import duplicates, lanes, redelivery, turns
-from celery_dblock.policy.model import Attempt, Outcome, Owner, Run, Wait
-from celery_dblock.policy.record import KEEP_EXPIRED_LEASE, Eviction, Holder, LockRecord
+from celery_dblock.policy import done, duplicates, redelivery, turns, waiters
+from celery_dblock.policy.model import Attempt, Limits, Outcome, Owner, Run, Wait
+from celery_dblock.policy.record import KEEP_EXPIRED_LEASE, Eviction, Holder, LockRecord, Start
 
 _MOST_UNLIMITED_HOLDERS = 16
 """Without a concurrency limit, only this many holders are recorded, to keep the record small."""
 
 
 def check(record: LockRecord, now: int, attempt: Attempt) -> Wait | None:
-    live, limit = record.live_holders(now), attempt.limits.concurrency
-    if not limit or len(live) < limit:
+    live, limit, weight = record.live_holders(now), attempt.limits.concurrency, attempt.limits.weight
+    if not (limit and weight and live) or len(live) + weight <= limit:
         return None
     free_at = min(turns.likely_end(holder, record.line, now) for holder in live)
     return Wait("held", live[0].task_id, retry_after=min(live).expires - now, delay=free_at - now)
@@ -20,30 +20,38 @@ def check(record: LockRecord, now: int, attempt: Attempt) -> Wait | None:
 
 def make_room(record: LockRecord, now: int, attempt: Attempt) -> None:
     """Evict expired holders if the call needs their place, or has their task id. Others may yet renew their leases."""
-    is_full = len(record.holders) >= (attempt.limits.concurrency or _MOST_UNLIMITED_HOLDERS)
+    is_full = len(record.holders) + entries_for(attempt.limits) > (
+        attempt.limits.concurrency or _MOST_UNLIMITED_HOLDERS
+    )
     evict(record, now, lambda holder: holder.expires <= now and (is_full or holder.task_id == attempt.call_id))
 
 
-def add_holder(record: LockRecord, now: int, attempt: Attempt, owner: Owner) -> Run:
+def entries_for(limits: Limits) -> int:
+    """Return how many times a holder is listed."""
+    return limits.weight if limits.concurrency else min(limits.weight, 1)
+
+
+def add_holder(record: LockRecord, now: int, attempt: Attempt, owner: Owner, start_before: Start | None) -> Run:
     limit, expires = attempt.limits.concurrency, now + attempt.limits.ttl
     holder = Holder(expires, owner.id, now, attempt.task_id, attempt.number, owner.host, owner.pid, limit)
-    if recorded := limit is not None or len(record.holders) < _MOST_UNLIMITED_HOLDERS:
-        record.holders = [*record.holders, holder]
-    return Run(holder, recorded)
+    entries = entries_for(attempt.limits) if limit or len(record.holders) < _MOST_UNLIMITED_HOLDERS else 0
+    if entries:
+        record.holders = [*record.holders, *[holder] * entries]
+    return Run(holder, bool(entries), start_before)
 
 
-def renew(record: LockRecord, now: int, mine: Holder, ttl: int) -> bool:
+def renew(record: LockRecord, now: int, mine: Holder, ttl: int, entries: int = 1) -> bool:
     """Extend a lease, even one that has expired. Returns False if somebody has taken over."""
     if stored := record.holder(mine.owner):
         record.replace_holder(stored, stored._replace(expires=now + ttl))
         return True
-    if _was_evicted(record, mine) or (mine.limit and len(record.live_holders(now)) >= mine.limit):
+    if _was_evicted(record, mine) or (mine.limit and len(record.live_holders(now)) + entries > mine.limit):
         return False
     if now > mine.expires + KEEP_EXPIRED_LEASE:
         # The store's clock has leapt so far ahead that the record has forgotten whether anybody took over.
         return False
     # The holder is missing although nobody evicted it, so the store has lost its data. Put the lease back.
-    record.holders = [*record.holders, mine._replace(expires=now + ttl)]
+    record.holders = [*record.holders, *[mine._replace(expires=now + ttl)] * entries]
     return True
 
 
@@ -51,11 +59,11 @@ def release(record: LockRecord, now: int, owner_id: str, outcome: Outcome) -> bo
     """Remove a holder, and return whether it was there."""
     if (stored := record.holder(owner_id)) is None:
         return False
-    record.holders = [holder for holder in record.holders if holder is not stored]
+    record.holders = [holder for holder in record.holders if holder.owner != owner_id]
     turns.note_run_time(record, now - stored.token)
     duplicates.note_finish(record, now, stored, outcome)
     if record.lanes:
-        lanes.begin_turns(record, now, lambda waiter: waiter.reason == "held")
+        waiters.call_next(record, now, reason="held")
     if outcome is not Outcome.UNFINISHED:
         redelivery.note_finish(record, stored.task_id)
     return True
@@ -67,8 +75,10 @@ def abandon(record: LockRecord, now: int, owner_id: str) -> None:
         record.must_be_written = True
 
 
-def release_if_held(record: LockRecord, now: int, mine: Holder, outcome: Outcome) -> bool:
-    """Release a lease. Returns False if it had been taken away."""
+def release_if_held(record: LockRecord, now: int, mine: Holder, outcome: Outcome, done_for: int | None = None) -> bool:
+    """Release a lease. Returns False if it had been taken away. The work is done all the same, if it succeeded."""
+    if done_for and outcome is Outcome.SUCCESS:
+        done.note_success(record, now, mine.task_id, done_for)
     return release(record, now, mine.owner, outcome) or not _was_evicted(record, mine)
 
 

@@ -69,7 +69,7 @@ def reconsider(discard: Discard, is_result_missing: bool | None) -> Discard | Wa
     if is_result_missing is None or discard.result_age <= _RESULT_LAG:
         return Wait("copy", discard.holder, delay=SECOND)
     # A result also goes missing when it is forgotten or expires. That must not let a new call through the interval.
-    return None if discard.may_be_needed else Drop("interval", discard.holder, discard.retry_after)
+    return None if discard.may_be_needed else Drop(discard.drop_reason, discard.holder, discard.retry_after)
 
 
 def note_start(record: LockRecord, attempt: Attempt) -> None:
@@ -87,7 +87,8 @@ def note_finish(record: LockRecord, now: int, holder: Holder, outcome: Outcome) 
     until = record.start.expires if record.start and record.start.task_id == holder.task_id else 0
     until = max([until, *(mark.expires for mark in record.resent if mark.task_id == holder.task_id)])
     if until := max(until, now + _KEEP_FINISHED if holder.has_duplicate else 0):
-        finished = Finished(until, holder.task_id, holder.attempt, now if outcome is Outcome.RESULT else 0)
+        has_result = outcome in (Outcome.SUCCESS, Outcome.RESULT)
+        finished = Finished(until, holder.task_id, holder.attempt, now if has_result else 0)
         record.endings = [*record.endings, finished][-_MOST_FINISHED:]
 
 

@@ -5,18 +5,26 @@ No call is at hand here, so a lock is judged by the limits of the calls that wro
 
 from collections.abc import Iterator
 
-from celery_dblock.policy import concurrency, lanes, rate
-from celery_dblock.policy.model import Refusal
+from celery_dblock.policy import concurrency, pauses, rate, waiters
+from celery_dblock.policy.model import Limits, Refusal
 from celery_dblock.policy.record import LockRecord
-from celery_dblock.util.units import Rate
+from celery_dblock.util.units import LONGEST, Rate
+
+UNSTEERED = Limits(concurrency=None)
+"""Stands for a key that has no pause and no override."""
 
 
-def refusals(record: LockRecord, now: int) -> Iterator[Refusal]:
-    """Yield each reason for which a new call would be refused now."""
+def refusals(record: LockRecord, now: int, steered: Limits = UNSTEERED) -> Iterator[Refusal]:
+    """Yield each reason for which a new call would be refused now. `steered` has what an operator has set."""
+    if record.done:
+        yield Refusal("done", record.done.task_id, record.done.expires - now)
     live = record.live_holders(now)
-    if any(holder.limit and len(live) >= holder.limit for holder in live):
+    caps = [holder.limit for holder in live] if steered.concurrency is None else [steered.concurrency]
+    if live and any(cap and len(live) >= cap for cap in caps):
         yield Refusal("held", live[0].task_id, min(live).expires - now)
-    yield from time_limits(record, now)
+    elif steered.concurrency == 0:
+        yield Refusal("held", None, LONGEST)
+    yield from time_limits(record, now, steered)
     for reason, mark in (*(("queued", mark) for mark in record.queued_marks), ("coalesced", record.pending)):
         if mark:
             yield Refusal(reason, mark.task_id, mark.expires - now)
@@ -24,22 +32,25 @@ def refusals(record: LockRecord, now: int) -> Iterator[Refusal]:
         yield Refusal("debounce", record.burst.task_id, record.burst.due - now)
 
 
-def time_limits(record: LockRecord, now: int) -> Iterator[Refusal]:
-    """Yield the refusals of the interval and the rate alone."""
-    if (start := record.start) and (until := min(start.at + start.interval, start.expires)) > now:
+def time_limits(record: LockRecord, now: int, steered: Limits = UNSTEERED) -> Iterator[Refusal]:
+    """Yield the refusals that no release would end: those of a pause, the interval and the rate."""
+    if (wait := pauses.check(record, now, steered)) and wait.reason == "paused":
+        yield wait
+    start = record.start
+    if start and (until := min(start.at + (steered.interval or start.interval), start.expires)) > now:
         yield Refusal("interval", start.task_id, until - now)
-    for window in record.windows[-1:]:
-        if (until := rate.next_start([window], Rate(window.starts, window.period))) > now:
-            yield Refusal("rate", None, until - now)
+    rates = rate.with_override([Rate(each.starts, each.period) for each in rate.latest_windows(record)], steered.rate)
+    if (until := max((rate.next_start(record.windows, each) for each in rates), default=0)) > now:
+        yield Refusal("rate", None, until - now)
 
 
 def clear(record: LockRecord, now: int, reset: bool) -> bool:
-    """Free a key's holders and marks, and with `reset` its interval and rate too. Returns whether there were any."""
-    parts = ["queued", "also_queued", "pending", "overdue", *(["start", "windows", "line"] if reset else [])]
+    """Free a key's holders and marks, and with `reset` its interval, rate and success. Says if there were any."""
+    parts = ["queued", "also_queued", "pending", "overdue", *(["start", "windows", "line", "done"] if reset else [])]
     present = [part for part in parts if getattr(record, part)]
     found = bool(record.live_holders(now) or set(present) - {"line"})
     concurrency.evict(record, now, lambda holder: True)
     for part in present:
         delattr(record, part)
-    lanes.begin_turns(record, now, lambda waiter: True)
+    waiters.call(record, now, record.lanes)
     return found

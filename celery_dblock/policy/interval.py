@@ -6,7 +6,9 @@ from celery_dblock.policy.record import LockRecord, Start
 
 def check(record: LockRecord, now: int, attempt: Attempt) -> Wait | None:
     """A retry passes, and so does the call that began the interval, since the interval has already counted them."""
-    if not (attempt.limits.interval and record.start) or attempt.retries or was_started_by(record, attempt):
+    if not (attempt.limits.interval and record.start) or attempt.passes_interval:
+        return None
+    if was_started_by(record, attempt) and not attempt.limits.spaces_repeats:
         return None
     until = record.start.at + attempt.limits.interval
     left = max(until - now, 0)
@@ -19,7 +21,7 @@ def count_start(record: LockRecord, now: int, attempt: Attempt) -> None:
     A task with no interval also records its start, if another task that shares the lock has one.
     """
     interval = attempt.limits.interval
-    if (interval or record.start) and not attempt.retries:
+    if (interval or record.start) and (attempt.limits.spaces_repeats or not attempt.retries):
         before = record.start or Start(0, 0, 0, None)
         expires = max(before.expires, now + (interval or 0))
         record.start = Start(expires, _start_time(record, now, attempt), interval or before.interval, attempt.task_id)
@@ -36,7 +38,7 @@ def _start_time(record: LockRecord, now: int, attempt: Attempt) -> int:
 
     Otherwise, with an interval as long as the entry's period, one slot that started late would get the next dropped.
     """
-    if (slot := _slot(record, attempt)) is None:
+    if (slot := _slot(record, attempt)) is None or attempt.limits.spaces_repeats or attempt.back_offs:
         return now
     is_too_soon = record.start and slot < record.start.at + (attempt.limits.interval or 0)
     was_delayed = is_too_soon and (attempt.on_conflict != "drop" or attempt.is_repeat)

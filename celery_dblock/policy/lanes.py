@@ -1,31 +1,30 @@
 """How the lanes that wait for one lock take turns, and why a newcomer does not pass them.
 
 The record lists the waiting lanes, next first, and a lane goes to the back when one of its calls starts. The calls
-themselves are elsewhere. Once the lock is free, each lane has a moment to use its turn. One that does not, because no
+themselves are elsewhere. A call may only start if that leaves room for the first call of each lane ahead of it, so a
+costly call is not starved by cheap ones.
+
+A lane that is in the way has a moment to use its turn, or to say that it still waits. One that does neither, because no
 worker serves it, keeps its place but holds up nobody.
 
 While any lane waits, a call that cannot be parked waits as a lane of its own, so that a backlog does not starve it.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from celery_dblock.policy import rate
-from celery_dblock.policy.model import Attempt, Limits, Wait
+from celery_dblock.policy import rate, waiters
+from celery_dblock.policy.model import WAKES_LANES, Attempt, Wait
 from celery_dblock.policy.record import LockRecord, Waiter
-from celery_dblock.util.units import DAY, MILLISECOND, SECOND
+from celery_dblock.policy.waiters import CLOSED, RESERVES, TURN, WAITS, is_awaited, name_of
+from celery_dblock.util.units import HOUR, MILLISECOND, SECOND
 
-TURN = 1500 * MILLISECOND
-"""How long a lane has to use its turn. A worker that is not woken looks for due lanes once a second."""
-
-_KEEP_LANE = DAY
-"""A lane is taken off the list when it is empty. This only has to outlast a time without workers."""
-
-_KEEP_CALL = 2 * SECOND
-"""A call that waits as a lane of its own is forgotten if it is this late."""
+LONGEST_SLEEP = HOUR
+"""How long a lane is left alone if it is sure to be called. This only covers a call that gets lost."""
 
 _MOST_CALLS = 8
-_NO_LIMIT = 2**31
+_NO_LIMIT = 2**63
+_WHILE_ANOTHER_WATCHES = 30 * SECOND
 _POLL = 25 * MILLISECOND
 
 
@@ -33,121 +32,175 @@ class Advice(NamedTuple):
     """What a lock has to say to the dispatcher of one lane."""
 
     starts: int
-    """How many of the lane's calls could start now."""
+    """How many calls like the lane's first could start now."""
     wait: Wait | None
     """Why that is none."""
-    is_shared: bool
+    is_shared: bool = False
     """Whether other lanes are waiting too."""
+    sleep: int = 0
+    """How long to leave the lane if it must wait, unless it is called."""
+
+
+class _Room(NamedTuple):
+    """How much of one limit is free, and how much of that the call needs."""
+
+    reason: str
+    free: int
+    need: int
+    now: int
+
+    def used_by(self, lanes: Sequence[Waiter]) -> int:
+        """Return how much to keep for some lanes. That is none for one that another of the limits will refuse."""
+        lanes = [waiter for waiter in lanes if waiter.reason == self.reason or waiter.due <= self.now]
+        if self.reason == "interval":
+            return len(lanes)
+        return sum(waiter.weight if self.reason == "held" else waiter.cost for waiter in lanes)
 
 
 def check(record: LockRecord, now: int, attempt: Attempt) -> Wait | None:
     """Make a call that the limits would admit wait for those that are ahead of it."""
+    own, parking = waiters.find(record, name_of(attempt)), attempt.parking
+    is_newcomer = parking and not parking.is_parked
+    if parking and is_newcomer and parking.is_joint and waiters.overflow_of(record, parking.route):
+        return Wait(record.lanes[0].reason if record.lanes else "held")
     # A retry passes the interval, so it takes nothing away from calls that wait for that.
-    if not any(waiter.route and not (attempt.retries and waiter.reason == "interval") for waiter in record.lanes):
+    rivals = (waiter for waiter in record.lanes if not (attempt.passes_interval and waiter.reason == "interval"))
+    if not any(map(_is_backlog, rivals)):
         return None
-    own = _find(record, _name(attempt))
-    if own and attempt.parking and not attempt.parking.is_parked:
+    if own and is_newcomer:
+        # A function may have opened a limit that was closed to the lane.
+        waiters.call(record, now, [own] if own.role == CLOSED else [])
         return Wait(own.reason)
-    ahead = _call_those_ahead(record, now, own)
-    if len(ahead) < _room(record, now, attempt.limits):
-        return None
-    return Wait(ahead[0].reason, None, ahead[0].turn_ends - now, _POLL)
+    return _wait_for_those_ahead(record, now, attempt, waiters.entry_for(record, now, attempt, None))
 
 
-def advise(record: LockRecord, now: int, attempt: Attempt, refusal: Wait | None, has_offers: bool) -> Advice:
-    """Enrol the lane whose first call is `attempt`, and share out what the limits allow. `refusal` is from them."""
-    own = _enrol(record, now, attempt, refusal)
-    # A lane whose offered call is stuck behind other tasks must not get a new turn to waste each time that it looks.
-    if refusal and not has_offers:
-        own = _replace(record, own, turn_ends=0)
-    others = sum(waiter is not own and _is_awaited(waiter, now) for waiter in record.lanes)
+def advise(record: LockRecord, now: int, attempt: Attempt, refusal: Wait | None) -> Advice:
+    """Share out what the limits allow, for the lane whose first call is `attempt`. `refusal` is from the limits."""
+    own = waiters.entry_for(record, now, attempt, refusal)
+    others = [waiter for waiter in record.lanes if waiter.lane != own.lane and is_awaited(waiter, now)]
+    ahead = _ahead_of(record, now, own)
     if refusal:
-        return Advice(0, refusal, bool(others))
-    ahead = _call_those_ahead(record, now, own)
-    starts = (_room(record, now, attempt.limits) + others - len(ahead)) // (others + 1)
-    return Advice(
-        starts, None if starts else Wait(ahead[0].reason, None, ahead[0].turn_ends - now, _POLL), bool(others)
-    )
+        return Advice(0, refusal, bool(others), _sleep_after(record, now, attempt, refusal, ahead))
+    is_joint = attempt.parking and attempt.parking.is_joint
+    if is_joint and waiters.is_behind_overflow(record, own):
+        return Advice(0, Wait(ahead[0].reason if ahead else "held"), True, TURN)
+    if wait := _wait_for_those_ahead(record, now, attempt, own):
+        affordable = rate.time_to_afford(record, now, attempt.limits, own.cost + sum(each.cost for each in ahead))
+        # One lane of a route is enough to keep asking those in the way whether they are still there.
+        is_watched = any(
+            each.route == own.route and each.role == WAITS and not each.turn_ends
+            for each in _ahead_of(record, now, own)
+        )
+        sleep = _WHILE_ANOTHER_WATCHES if is_watched else wait.retry_after
+        return Advice(0, wait, True, min(sleep, affordable or sleep))
+    rooms = _rooms(record, now, attempt)
+    more = ((room.free - room.used_by(ahead) - room.need) // (room.used_by(others) + room.need) for room in rooms)
+    starts = 1 if waiters.overflow_of(record, own.route) else 1 + min(more, default=_NO_LIMIT)
+    return Advice(starts, None, bool(others))
+
+
+def enrol(record: LockRecord, now: int, attempt: Attempt, wait: Wait | None, has_offers: bool, reserves: bool) -> bool:
+    """List a lane whose dispatcher has looked. Returns False if the list is too long for it."""
+    own = waiters.entry_for(record, now, attempt, wait)
+    if attempt.parking and attempt.parking.is_joint and not waiters.has_room_for(record, own):
+        return False
+    # A lane whose offered call is stuck behind other tasks must not get a new turn to waste each time that it looks.
+    turn_ends = 0 if (wait or reserves) and not has_offers else own.turn_ends
+    own = waiters.put(record, own, turn_ends=turn_ends, role=RESERVES if reserves and own.role == WAITS else own.role)
+    if not is_awaited(own, now):
+        waiters.call_next(record, now)
+    return True
 
 
 def join(record: LockRecord, now: int, attempt: Attempt, wait: Wait) -> bool:
     """Note that a refused call waits. Returns False if it has no lane, and needs none."""
-    if attempt.parking is None:
+    own, parking = waiters.entry_for(record, now, attempt, wait), attempt.parking
+    if parking is None:
         others = [waiter for waiter in record.lanes if waiter.lane != attempt.call_id]
-        has_backlog = any(waiter.route and _is_awaited(waiter, now) for waiter in others)
-        if not has_backlog or sum(not waiter.route for waiter in others) >= _MOST_CALLS:
+        has_backlog = any(_is_backlog(waiter) and is_awaited(waiter, now) for waiter in [own, *others])
+        if not has_backlog or own.role == CLOSED or sum(not waiter.route for waiter in others) >= _MOST_CALLS:
             return False
-    # What a newcomer has found out changes nothing for a lane that is already waiting.
-    elif not attempt.parking.is_parked and _find(record, attempt.parking.lane):
+        waiters.put(record, own, turn_ends=0)
         return True
-    own = _enrol(record, now, attempt, wait)
-    if attempt.parking is None:
-        _replace(record, own, turn_ends=0)
-    elif attempt.parking.lateness > TURN:
+    is_listed = waiters.find(record, parking.lane) is not None
+    # What a newcomer has found out changes nothing for a lane that is already waiting.
+    if (is_listed and not parking.is_parked) or (parking.is_joint and not is_listed):
+        return True
+    if parking.lateness > TURN:
         # Its worker was too busy to use the turn in time. Unless the next is longer, other lanes would starve this one.
-        _replace(record, own, turn_ends=0, extra_time=min(2 * attempt.parking.lateness, attempt.limits.ttl))
+        own = own._replace(turn_ends=0, extra_time=min(2 * parking.lateness, attempt.limits.ttl))
+    waiters.put(record, own)
     return True
 
 
-def leave(record: LockRecord, now: int, name: str) -> None:
-    if _find(record, name):
-        record.lanes = [waiter for waiter in record.lanes if waiter.lane != name]
-
-
 def note_start(record: LockRecord, now: int, attempt: Attempt) -> None:
-    """Send the call's lane to the back. The others get a whole new turn, since this start may have used up theirs."""
-    if own := _find(record, _name(attempt)):
-        others = [waiter for waiter in record.lanes if waiter is not own]
-        others = [waiter._replace(turn_ends=0) if waiter.turn_ends > now else waiter for waiter in others]
-        record.lanes = [*others, own._replace(turn_ends=0, extra_time=0)]
+    """Send the call's lane to the back, which is behind any overflow."""
+    if (own := waiters.find(record, name_of(attempt))) is None:
+        return
+    if attempt.parking is None or (attempt.parking.is_joint and waiters.overflow_of(record, own.route)):
+        record.lanes = [waiter for waiter in record.lanes if waiter is not own]
+    else:
+        waiters.put(record, own, turn_ends=0, extra_time=0, role=WAITS, ticket=waiters.next_ticket(record, now))
 
 
-def begin_turns(record: LockRecord, now: int, is_chosen: Callable[[Waiter], bool]) -> None:
-    """Start the time that lanes have to take a lock that has come free. Whoever stores that wakes their dispatchers."""
+def pass_turn_on(record: LockRecord, now: int, attempt: Attempt) -> None:
+    """After a start, lanes that it has left no room for get a whole new turn later, and the next are called."""
+    rooms = _rooms(record, now, attempt._replace(retries=0, back_offs=0))
     for waiter in record.lanes:
-        if not waiter.turn_ends and is_chosen(waiter):
-            _replace(record, waiter, turn_ends=now + TURN + waiter.extra_time)
+        if waiter.turn_ends > now and any(
+            room.reason == "interval" or room.used_by([waiter]) > room.free for room in rooms
+        ):
+            waiters.put(record, waiter, turn_ends=0)
+    waiters.call_next(record, now, besides=name_of(attempt))
 
 
-def _call_those_ahead(record: LockRecord, now: int, own: Waiter | None) -> list[Waiter]:
-    """Return the lanes for which room must be left, because they come first and still have time to use their turn."""
-    place = record.lanes.index(own) if own else len(record.lanes)
-    begin_turns(record, now, record.lanes[:place].__contains__)
-    return [waiter for waiter in record.lanes[:place] if waiter.turn_ends > now]
+def undo_start(record: LockRecord, attempt: Attempt) -> None:
+    if attempt.ticket and (own := waiters.find(record, name_of(attempt))):
+        waiters.put(record, own, ticket=attempt.ticket)
 
 
-def _room(record: LockRecord, now: int, limits: Limits) -> int:
-    """How many calls could start now, if the first of them can."""
-    return min(
-        limits.concurrency - len(record.live_holders(now)) if limits.concurrency else _NO_LIMIT,
-        rate.starts_left(record.windows, now, limits.rate) if limits.rate else _NO_LIMIT,
-        1 if limits.interval else _NO_LIMIT,
-    )
+def _is_backlog(waiter: Waiter) -> bool:
+    """Calls that have no lanes do not queue up among themselves, except for one that cheaper ones would starve."""
+    return bool(waiter.route) or waiter.cost > 1 or waiter.weight > 1
 
 
-def _enrol(record: LockRecord, now: int, attempt: Attempt, wait: Wait | None) -> Waiter:
-    name, route = _name(attempt), attempt.parking and attempt.parking.route
-    back, keep = now + (wait.delay if wait else 0), _KEEP_LANE if route else 2 * _KEEP_CALL
-    if (own := _find(record, name)) is None:
-        record.lanes = [*record.lanes, own := Waiter(back + keep, name, route, wait.reason if wait else "held")]
-    # Extend it only when half of its time is gone, since each change costs a write.
-    expires = own.expires if own.expires > back + keep // 2 else back + keep
-    return _replace(record, own, expires=expires, route=route, reason=wait.reason if wait else own.reason)
+def _ahead_of(record: LockRecord, now: int, own: Waiter) -> list[Waiter]:
+    before = (waiter for waiter in record.lanes if waiters.order_of(waiter) < waiters.order_of(own))
+    return [waiter for waiter in before if waiter.lane != own.lane and is_awaited(waiter, now)]
 
 
-def _is_awaited(waiter: Waiter, now: int) -> bool:
-    return not waiter.turn_ends or waiter.turn_ends > now
+def _wait_for_those_ahead(record: LockRecord, now: int, attempt: Attempt, own: Waiter) -> Wait | None:
+    """If the lanes ahead leave no room, call as few of them as it takes to learn whether they are still there."""
+    ahead, rooms = _ahead_of(record, now, own), _rooms(record, now, attempt)
+    for count in range(1, len(ahead) + 1):
+        if short := [room for room in rooms if room.used_by(ahead[:count]) + room.need > room.free]:
+            # If a route has no worker, all of its lanes must lose their turns at once, and not one after another.
+            routes = {waiter.route for waiter in ahead[:count]} - {own.route}
+            waiters.call(record, now, [*ahead[:count], *(each for each in ahead[count:] if each.route in routes)])
+            turn_ends = min(waiter.turn_ends for waiter in _ahead_of(record, now, own)[:count])
+            return Wait(short[0].reason, None, turn_ends - now, _POLL)
+    return None
 
 
-def _name(attempt: Attempt) -> str:
-    return attempt.parking.lane if attempt.parking else attempt.call_id
+def _rooms(record: LockRecord, now: int, attempt: Attempt) -> list[_Room]:
+    limits = attempt.limits
+    rooms = [_Room("rate", rate.starts_left(record.windows, now, each), limits.cost, now) for each in limits.rates]
+    if limits.concurrency:
+        rooms.insert(0, _Room("held", limits.concurrency - len(record.live_holders(now)), limits.weight, now))
+    if limits.interval and not attempt.passes_interval:
+        rooms.append(_Room("interval", 1, 1, now))
+    return [room for room in rooms if room.need]
 
 
-def _find(record: LockRecord, name: str) -> Waiter | None:
-    return next((waiter for waiter in record.lanes if waiter.lane == name), None)
-
-
-def _replace(record: LockRecord, old: Waiter, **changes: object) -> Waiter:
-    new = old._replace(**changes)  # type: ignore[arg-type]
-    record.lanes = [new if waiter.lane == old.lane else waiter for waiter in record.lanes]
-    return new
+def _sleep_after(record: LockRecord, now: int, attempt: Attempt, refusal: Wait, ahead: list[Waiter]) -> int:
+    if refusal.reason != "paused" and attempt.limits.closed_by:
+        return LONGEST_SLEEP
+    if refusal.reason == "held":
+        # A holder calls the lane when it releases. Only one that dies, or is of an earlier release, must be watched.
+        wakes = all(holder.owner.endswith(WAKES_LANES) for holder in record.live_holders(now))
+        return min(refusal.retry_after, attempt.limits.max_delay if wakes else SECOND // 2)
+    # A lane behind another of its route is called when that one starts, so it need not look at the same moment.
+    route = attempt.parking and attempt.parking.route
+    is_second = any(waiter.route == route and waiter.role == WAITS for waiter in ahead)
+    sleep = refusal.retry_after + (TURN if is_second else 0)
+    return min(sleep, LONGEST_SLEEP) if refusal.reason == "paused" else sleep

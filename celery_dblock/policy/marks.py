@@ -5,7 +5,7 @@ Each mark expires, so that a message that is lost cannot block its key for good.
 
 from collections.abc import Callable
 
-from celery_dblock.policy import lanes
+from celery_dblock.policy import waiters
 from celery_dblock.policy.model import Attempt
 from celery_dblock.policy.record import LockRecord, Mark
 from celery_dblock.util.units import DAY, MINUTE
@@ -42,7 +42,7 @@ def unpin(record: LockRecord, now: int, call_id: str, length: int) -> None:
 
 def remove(record: LockRecord, now: int, call_id: str) -> None:
     """Remove the marks of a call that no longer waits, and the lane that it was if it had one to itself."""
-    lanes.leave(record, now, call_id)
+    waiters.leave(record, now, call_id)
     record.set_queued_marks([mark for mark in record.queued_marks if mark.task_id != call_id])
     for name in ("pending", "overdue"):
         if (mark := getattr(record, name)) and mark.task_id == call_id:

@@ -1,24 +1,23 @@
 """What the rules are told about a call, and what they decide."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from celery_dblock.policy.record import USUAL_ORIGIN, Holder, Origin
+from celery_dblock.policy.record import USUAL_ORIGIN, Holder, Origin, Pause, Start
 from celery_dblock.util.units import HOUR, MINUTE, Rate
 
-_MOST_HOLDERS = 1000
+MOST_HOLDERS = 1000
 
 
-def parse_concurrency(value: object) -> int | None:
-    if value is None or (type(value) is int and 1 <= value <= _MOST_HOLDERS):
+def parse_concurrency(value: object, least: int = 1) -> int | None:
+    if value is None or (type(value) is int and least <= value <= MOST_HOLDERS):
         return value
-    raise ValueError(f"give a whole number from 1 to {_MOST_HOLDERS}, or None for no limit")
+    raise ValueError(f"give a whole number from {least} to {MOST_HOLDERS}, or None for no limit")
 
 
-@dataclass(frozen=True, slots=True)
-class Limits:
-    """The ``lock_*`` options that the rules need, and ``dblock_max_delay``."""
+class Limits(NamedTuple):
+    """All that one call must keep to at one key: its task's ``lock_*`` options, or shared limits, or both."""
 
     concurrency: int | None = 1
     interval: int | None = None
@@ -28,6 +27,34 @@ class Limits:
     debounce_max: int | None = None
     unique_ttl: int = HOUR
     max_delay: int = 5 * MINUTE
+    done_for: int | None = None
+    other_rates: tuple[Rate, ...] = ()
+    """Those of further limits that have the same key. No two rates have the same period."""
+    cost: int = 1
+    """How many starts the call counts as, against each rate."""
+    weight: int = 1
+    """How many holders it counts as, against the concurrency."""
+    spaces_repeats: bool = False
+    """A shared limit's interval applies to every start. A task's own lets its retries pass."""
+    is_computed: bool = False
+    """A function gave the concurrency or a rate, and may give another at the next attempt."""
+    own: "Limits | None" = None
+    """The task's own part, if shared limits have its key too. ``lock_on_conflict`` covers only that."""
+    pause: Pause | None = None
+    """An operator's pause, by the store's clock."""
+    definition: str = ""
+    """A digest of a task's shared limits and functions. It is empty if the task alone tells what its calls need."""
+
+    @property
+    def rates(self) -> tuple[Rate, ...]:
+        return (self.rate, *self.other_rates) if self.rate else ()
+
+    @property
+    def closed_by(self) -> str | None:
+        """The reason for which the call could not start even on a key that nobody else uses, if there is one."""
+        if self.concurrency is not None and (self.weight or 1) > self.concurrency:
+            return "held"
+        return "rate" if self.cost > 1 and any(self.cost > rate.starts for rate in self.rates) else None
 
 
 class Arrival(enum.Enum):
@@ -66,6 +93,8 @@ class Parking(NamedTuple):
     """It has come from that lane, and so is no newcomer."""
     lateness: int = 0
     """How long it then had to wait for room in its worker."""
+    is_joint: bool = False
+    """The lane has several keys. Only a review, which sees them all, decides at which of them it waits."""
 
 
 WAKES_LANES = "a1a2"
@@ -87,7 +116,9 @@ class Run:
 
     holder: Holder
     recorded: bool
-    """False if the record has no room for the holder. That only happens without a concurrency limit."""
+    """False if the holder weighs nothing, or there is no concurrency limit and the record has no room for it."""
+    start_before: Start | None = None
+    """The latest start before this one, for putting it back."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +131,8 @@ class Refusal:
     """The id of the task that is in the way, if there is one."""
     retry_after: int = 0
     """How long the reason will last, unless a lease is renewed."""
+    key: str | None = field(default=None, kw_only=True)
+    """The key that has refused the call, unless that is its main one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,11 +146,18 @@ class Wait(Refusal):
 
     delay: int = 0
     turn: Turn | None = None
+    may_drop_later: bool = field(default=False, kw_only=True)
+    """The call waits although its policy is to drop. That still applies, if its own limits refuse it later."""
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether a rate or an interval itself refuses the call, and not only the lanes that are ahead of it."""
+        return self.reason in ("interval", "rate") and self.delay == self.retry_after
 
     @property
     def is_for_a_limit(self) -> bool:
         """Otherwise it concerns this one call, which must not hold up a lane."""
-        return self.reason in ("held", "interval", "rate", "order")
+        return self.reason in ("held", "interval", "rate", "order", "paused")
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,6 +168,8 @@ class Discard(Refusal):
     """How long ago the original began to store its result, or zero if it had none to store."""
     may_be_needed: bool = True
     """False for a new call that only has the same id. It must not run, even if the original's result is missing."""
+    drop_reason: str = "interval"
+    """Why it is dropped then."""
 
 
 Decision = Run | Drop | Wait | Discard
@@ -163,6 +205,16 @@ class Attempt(NamedTuple):
     may_run_unlocked: bool = False
     """If so, an earlier run of this call may have left no trace."""
     origin: Origin = USUAL_ORIGIN
+    back_offs: int = 0
+    """How many times this attempt has run and backed off."""
+    ticket: int = 0
+    """As in `Waiter`, or zero for a call that has none yet."""
+    others: tuple[tuple[str, Limits], ...] = ()
+    """The call's further keys in their order, with its limits there. `limits` are those at its main key."""
+    is_main: bool = True
+    """Marks and duplicates are only kept track of at a call's main key."""
+    has_own_key: bool = True
+    """Whether the main key is the task's own. Otherwise it is that of the first shared limit."""
 
     @property
     def number(self) -> str:
@@ -172,6 +224,16 @@ class Attempt(NamedTuple):
     @property
     def is_repeat(self) -> bool:
         return self.arrival is not Arrival.FIRST
+
+    @property
+    def passes_interval(self) -> bool:
+        return bool(self.retries or self.back_offs) and not self.limits.spaces_repeats
+
+    def at_each_key(self, main_key: str) -> dict[str, "Attempt"]:
+        """Return what the call asks of each of its keys, the main one last. No shared limit drops a task's call."""
+        on_conflict = "defer" if self.has_own_key else self.on_conflict
+        other = self._replace(on_conflict=on_conflict, others=(), is_main=False, leaves_trace=False)
+        return {key: other._replace(limits=limits) for key, limits in self.others} | {main_key: self}
 
     def after(self, refusal: Refusal) -> "Attempt":
         """Return this call's next attempt, which knows what the refusal has told it."""
@@ -183,8 +245,10 @@ class Attempt(NamedTuple):
 class Outcome(enum.Enum):
     """How a run ended."""
 
+    SUCCESS = enum.auto()
+    """It returned, and Celery is about to store that."""
     RESULT = enum.auto()
-    """It returned or failed, and Celery is about to store that."""
+    """It failed, and Celery is about to store that. This is also for a holder that is no task."""
     RETRY = enum.auto()
     IGNORED = enum.auto()
     """It raised ``Ignore``, as ``replace()`` does, or was killed for good. It stores no result of its own."""

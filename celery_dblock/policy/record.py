@@ -14,6 +14,8 @@ KEEP_EXPIRED_LEASE = HOUR
 
 
 class Holder(NamedTuple):
+    """A run that has the lock. One that weighs more than 1 is listed that many times, for older workers to count."""
+
     expires: int
     owner: str
     """The id of its `Owner`."""
@@ -78,6 +80,40 @@ class Waiter(NamedTuple):
     """Zero, unless the lock has come free and the lane has yet to take it."""
     extra_time: int = 0
     """How much longer than usual its next turn is."""
+    ticket: int = 0
+    """When its first call began to wait. Lanes go in this order, which is the same at each of their locks."""
+    cost: int = 1
+    weight: int = 1
+    concurrency: int | None = None
+    """These three are from the `Limits` of its first call."""
+    role: str = "waits"
+    """One of the roles in `policy.waiters`."""
+    due: int = 0
+    """When the rate or interval that has refused it will allow it. Until then it holds back no other limit."""
+
+
+class Overflow(NamedTuple):
+    """More lanes of a route wait for the lock than the record lists."""
+
+    expires: int
+    route: str
+    grown_at: int
+    """When the last of them came."""
+
+
+class Pause(NamedTuple):
+    """A time in which nothing starts."""
+
+    expires: int
+    since: int
+
+
+class Done(NamedTuple):
+    """The run that has succeeded, for ``lock_done_for``."""
+
+    expires: int
+    at: int
+    task_id: str | None
 
 
 class Mark(NamedTuple):
@@ -135,7 +171,8 @@ USUAL_ORIGIN = Origin()
 
 _LISTS: dict[str, Any] = {"holders": Holder, "endings": Finished, "windows": Window, "unfinished": Unfinished}
 _LISTS |= {"also_queued": Mark, "candidates": Burst, "resent": Mark, "lanes": Waiter}
-_SINGLES = {"start": Start, "line": Line, "burst": Burst, "ousted": Eviction}
+_LISTS |= {"overflows": Overflow, "adjustments": Mark}
+_SINGLES = {"start": Start, "line": Line, "burst": Burst, "ousted": Eviction, "back_off": Pause, "done": Done}
 _SINGLES |= dict.fromkeys(["queued", "pending", "overdue"], Mark)
 PARTS = frozenset({*_LISTS, *_SINGLES, "origins"})
 
@@ -167,6 +204,11 @@ class LockRecord:
     resent: Sequence[Mark] = ()
     """Calls that may have two messages, because the broker did not confirm one in time."""
     lanes: Sequence[Waiter] = ()
+    overflows: Sequence[Overflow] = ()
+    adjustments: Sequence[Mark] = ()
+    """The ids of the latest refunds and extra charges, so that none is made twice."""
+    back_off: Pause | None = None
+    done: Done | None = None
     _unknown: dict[str, Any] | None = None
 
     # These two are no parts, and `encode` leaves them out.
@@ -225,8 +267,12 @@ class LockRecord:
     def live_holders(self, now: int) -> list[Holder]:
         return [holder for holder in self.holders if holder.expires > now]
 
+    def live_runs(self, now: int) -> list[Holder]:
+        """Return each live holder once, whatever its weight."""
+        return list({holder.owner: holder for holder in self.live_holders(now)}.values())
+
     def holder(self, owner_id: str) -> Holder | None:
         return next((holder for holder in self.holders if holder.owner == owner_id), None)
 
     def replace_holder(self, old: Holder, new: Holder) -> None:
-        self.holders = [new if holder is old else holder for holder in self.holders]
+        self.holders = [new if holder.owner == old.owner else holder for holder in self.holders]

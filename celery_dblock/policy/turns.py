@@ -70,8 +70,8 @@ def time_between_turns(limits: Limits, line: Line | None) -> int:
     run_time = line.run_time + _HANDOVER_TIME if line and line.run_time else _ASSUMED_RUN_TIME
     return max(
         limits.interval or 0,
-        rate.spacing(limits.rate) if limits.rate else 0,
-        run_time // limits.concurrency if limits.concurrency else 0,
+        *(rate.spacing(each) * limits.cost for each in limits.rates),
+        run_time * limits.weight // limits.concurrency if limits.concurrency else 0,
     )
 
 

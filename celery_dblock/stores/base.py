@@ -44,6 +44,17 @@ class Reading(NamedTuple):
     now: int
 
 
+class Guard(NamedTuple):
+    """A record that an operation on another depends on, and the version that it must still have."""
+
+    key: bytes
+    version: int
+
+
+class GuardFailed(Exception):
+    """The record of a `Guard` has changed, so nothing was written."""
+
+
 class Page(NamedTuple):
     records: list[tuple[bytes, Record]]
     now: int
@@ -67,6 +78,22 @@ class Connection(ItemConnection):
         After a write this returns the store's time, or 0 if that would cost another round trip. Otherwise it returns
         the record that it found, or None if that would cost another round trip.
         """
+
+    def read_if(self, guard: Guard, key: bytes) -> Reading:
+        """Do as `read` does, or raise `GuardFailed`. A store that can do so in one round trip overrides this."""
+        self._check(guard)
+        return self.read(key)
+
+    def swap_if(
+        self, guard: Guard, key: bytes, version: int, new: Record, earliest: int, latest: int
+    ) -> int | Reading | None:
+        """The same for `swap`. Only a store that swaps without reading needs to override this."""
+        self._check(guard)
+        return self.swap(key, version, new, earliest, latest)
+
+    def _check(self, guard: Guard) -> None:
+        if self.read(guard.key).record.version != guard.version:
+            raise GuardFailed
 
     @abstractmethod
     def page(self, prefix: bytes, cursor: Any) -> Page:

@@ -8,12 +8,13 @@ from urllib.parse import quote
 
 from celery_dblock.errors import ConfigurationError
 from celery_dblock.settings import Settings
-from celery_dblock.stores.base import GRACE, NO_RECORD, Backend, Connection, Record
+from celery_dblock.stores.base import GRACE, NO_RECORD, Backend, Connection, Guard, GuardFailed, Reading, Record
 from celery_dblock.stores.collections import Collections
 from celery_dblock.stores.contention import ContentionBackoff
 from celery_dblock.stores.crowding import LostRace
 from celery_dblock.stores.retrying import Retrier, time_allowed
 from celery_dblock.stores.rules import Data, Revision, Rule
+from celery_dblock.stores.watch import Watch
 from celery_dblock.util.text import to_bytes
 from celery_dblock.util.units import MILLISECOND, SECOND
 
@@ -25,6 +26,9 @@ CLOCK_ERROR = 50 * MILLISECOND
 
 CLOCK_STEP = SECOND
 """If a record's version is further ahead of the store's clock than this, the clock has stepped back."""
+
+STEERING = "steering"
+"""The key of the record that has the pauses and overrides. Every admission depends on it."""
 
 _CLOCK_RESOLUTION = 2 * MILLISECOND
 _MOST_RECENT_RECORDS = 128
@@ -47,6 +51,7 @@ class Store:
         self._retrier = Retrier(backend, self._timeout, self._backoff)
         self.pool = self._retrier.pool
         self.collections = Collections(self._prefix, self.retrying, self._set_clock)
+        self.steering = Watch(to_bytes(self._prefix + STEERING))
 
     def update(
         self, key: str, rule: Rule[T], known: Record | None = None, timeout: float | None = None
@@ -62,29 +67,57 @@ class Store:
         return self.revise(key, revision, known, timeout)
 
     def revise(
-        self, key: str, revision: Revision[T], known: Record | None = None, timeout: float | None = None
+        self,
+        key: str,
+        revision: Revision[T],
+        known: Record | None = None,
+        timeout: float | None = None,
+        watch: Watch | None = None,
     ) -> tuple[T, Record]:
-        """Do as `update` does, for a rule that chooses its own version."""
+        """Do as `update` does, for a rule that chooses its own version, and may depend on a watched record."""
         stored_key = to_bytes(self._prefix + key)
         # Back off before an acquire, but never before a release (it passes `known`) or a renewal (it passes `timeout`).
         if stored_key in self._backoff and known is None and timeout is None:
             time.sleep(min(self._backoff.pause(stored_key), time_allowed(self._timeout) / 10))
         if known is None and self.backend.swaps_without_reading:
             known = self._recent.get(stored_key, NO_RECORD)
-        return self.retrying(self._try_revision, stored_key, revision, [known] if known else [], timeout=timeout)
+        guesses = [known] if known else []
+        if watch:
+            return self.retrying(self._try_watching, stored_key, revision, guesses, watch, timeout=timeout)
+        return self.retrying(self._try_revision, stored_key, revision, guesses, timeout=timeout)
+
+    def _try_watching(
+        self, connection: Connection, key: bytes, revision: Revision[T], guesses: list[Record], watch: Watch
+    ) -> tuple[T, Record]:
+        while True:
+            asked_at, guard = time.monotonic(), watch.guard
+            try:
+                outcome = self._try_revision(connection, key, revision, guesses, guard)
+            except GuardFailed:
+                record, clock = connection.read(guard.key)
+                watch.replace(record.version, self._data(guard.key, record, clock))
+            else:
+                watch.checked_at = asked_at
+                return outcome
 
     def _try_revision(
-        self, connection: Connection, key: bytes, revision: Revision[T], guesses: list[Record]
+        self,
+        connection: Connection,
+        key: bytes,
+        revision: Revision[T],
+        guesses: list[Record],
+        guard: Guard | None = None,
     ) -> tuple[T, Record]:
         """Read the record, run the rule, and swap.
 
         With a guess of the record, this first tries the guess and an estimated time, and reads only if the swap then
-        fails. The guess is taken off its list, so that the next try starts with a read.
+        fails. The guess is taken off its list, so that the next try starts with a read. The guard goes with each
+        round trip until the record has been seen.
         """
         if guesses and (clock := self.clock()):
             record, guessed = guesses.pop(), True
         else:
-            (record, clock), guessed = connection.read(key), False
+            (record, clock), guessed, guard = _read(connection, key, guard), False, None
             self._set_clock(clock)
         while True:
             result, data, expires, version = revision(self._data(key, record, clock), record, clock)
@@ -95,7 +128,8 @@ class Store:
                 if record.version > clock + CLOCK_STEP:
                     # A SQL statement that stalls after reading the clock sees this too. The swap tells the two apart.
                     latest = min(latest, record.version)
-                answer = connection.swap(key, record.version, new, clock - _CLOCK_RESOLUTION, latest)
+                swap = key, record.version, new, clock - _CLOCK_RESOLUTION, latest
+                answer = connection.swap_if(guard, *swap) if guard else connection.swap(*swap)
                 if isinstance(answer, int):
                     self._set_clock(answer)
                     self._note_write(key, new)
@@ -107,16 +141,16 @@ class Store:
             elif not guessed:
                 self._backoff.pop(key, None)
                 return result, record
-            (record, clock), guessed = reading or connection.read(key), False
+            (record, clock), guessed, guard = reading or _read(connection, key, guard), False, None
             self._set_clock(clock)
 
     def clock(self) -> int:
         """Estimate the store's time. This is 0 until the store has answered once."""
         return 0 if self._clock_offset is None else time.monotonic_ns() // 1000 + self._clock_offset
 
-    def read(self, key: str) -> tuple[Data, int]:
+    def read(self, key: str, watch: Watch | None = None) -> tuple[Data, int]:
         """Return a record's data, which is empty if there is no record, and the store's time."""
-        return self.update(key, lambda data, now: ((data, now), None, 0))[0]
+        return self.revise(key, lambda data, stored, now: ((data, now), None, 0, 0), watch=watch)[0]
 
     def scan(self, prefix: str) -> Iterator[tuple[str, Data, int]]:
         """Yield the key, the data and the store's time for each live record under a prefix, a page at a time."""
@@ -173,3 +207,7 @@ class Store:
                 "upgrade celery-dblock on this host"
             )
         return data
+
+
+def _read(connection: Connection, key: bytes, guard: Guard | None) -> Reading:
+    return connection.read_if(guard, key) if guard else connection.read(key)

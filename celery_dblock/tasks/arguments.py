@@ -57,7 +57,7 @@ class Parameters:
         self.declared = declared = Signature(inspect.signature(task.run))
         effect = effect_of_wrappers(task, declared.parameters, declared.positional)
         # A ``before_start`` is given the call's kwargs, and can change them.
-        self._is_wrapped = effect is not None or type(task).before_start is not Task.before_start
+        self.is_wrapped = effect is not None or type(task).before_start is not Task.before_start
         positional, self.supplied, self._may_move_first = effect or Effect(declared.positional)
         self.are_known = positional is not None
         """Whether it is known which parameters the positional arguments of any call reach."""
@@ -71,7 +71,7 @@ class Parameters:
         try:
             return self._with_models(self.sent.bind(args, kwargs))
         except TypeError:
-            if self._is_wrapped:
+            if self.is_wrapped:
                 return None
             raise
 
@@ -126,12 +126,22 @@ class ArgumentFunction:
         self._asked = {each.name for each in takes if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
 
     def __call__(self, args: Args, kwargs: Kwargs) -> object:
+        some_args, some_kwargs = self._fit(args, kwargs)
+        return self._function(*some_args, **some_kwargs)
+
+    def check(self) -> None:
+        """Raise now if it fits no call. That is only sure for a task with plain parameters, which get what is sent."""
+        declared = self._parameters.declared
+        if not self._parameters.is_wrapped and len(declared.positional) == len(declared.parameters):
+            self._fit([None] * len(declared.positional), {})
+
+    def _fit(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         for some_args, some_kwargs in self._ways_to_call(args, kwargs):
             try:
                 self._signature.bind(*some_args, **some_kwargs)
             except TypeError:
                 continue
-            return self._function(*some_args, **some_kwargs)
+            return some_args, some_kwargs
         raise ConfigurationError(
             f"Task {self._parameters.task_name}: {self._option} takes ({', '.join(self._signature.parameters)}), which "
             f"does not fit a call with {len(args)} positional argument(s) and the keywords {sorted(kwargs)}: let it "

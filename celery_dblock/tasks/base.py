@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from celery import Celery, Task, states
 from celery.exceptions import Ignore
@@ -12,29 +12,30 @@ from kombu import Producer
 
 from celery_dblock.errors import TaskDropped
 from celery_dblock.locks.lease import Lease
-from celery_dblock.locks.records import read_lock
-from celery_dblock.locks.status import LockStatus, status_of
+from celery_dblock.locks.limit import Limit
+from celery_dblock.locks.status import LockStatus
 from celery_dblock.policy.model import Outcome
 from celery_dblock.stores.connect import store_for
 from celery_dblock.tasks import wrapping
+from celery_dblock.tasks.back_off import back_off
 from celery_dblock.tasks.execution import running_execution
 from celery_dblock.tasks.ignored import warn_of_call_options
 from celery_dblock.tasks.options import options_of
 from celery_dblock.tasks.publish import publish
 from celery_dblock.util.units import Duration
-from celery_dblock.waiting import census, order
+from celery_dblock.waiting import order
 from celery_dblock.waiting.calls import Calls
-from celery_dblock.waiting.status import with_backlogs
+from celery_dblock.waiting.status import status_of_key
 
 
 class LockedTask(Task):  # type: ignore[type-arg]
     """All that `SingletonTask` and `ThrottledTask` do. They differ only in their defaults."""
 
-    lock_concurrency: int | None
+    lock_concurrency: int | Callable[..., int | None] | None
     lock_key: str | Sequence[str] | Callable[..., object]
     lock_on_conflict: str
     lock_interval: Duration | None = None
-    lock_rate: str | float | None = None
+    lock_rate: str | float | Callable[..., str | float | None] | None = None
     lock_name: str | None = None
     lock_ttl: Duration | None = None
     lock_on_store_error: str | None = None
@@ -43,6 +44,8 @@ class LockedTask(Task):  # type: ignore[type-arg]
     lock_debounce: Duration | None = None
     lock_debounce_max: Duration | None = None
     lock_ordered: bool = False
+    lock_limits: Sequence[Limit] = ()
+    lock_done_for: Duration | None = None
 
     @classmethod
     def bind(cls, app: Celery) -> Celery:
@@ -62,7 +65,31 @@ class LockedTask(Task):  # type: ignore[type-arg]
             def export(self):
                 return self.lease.token
         """
-        return Lease(running_execution(self).keeper)
+        execution = running_execution(self)
+        return Lease(execution.keeper, execution.needs)
+
+    def back_off(self, delay: object = None, *, limit: Limit | None = None, max_back_offs: int = 20) -> NoReturn:
+        """Pause a limit for all workers, and have this call wait at the front of its lane. That spends no retry.
+
+        This raises, as ``retry`` does. After `max_back_offs`, and in a direct or eager call, it raises `LockBusy`.
+
+        Args:
+            delay: A duration, or a ``Retry-After`` value in either form. With None or anything else, the pause is 1 s,
+                and doubles for each of the call's back-offs up to a minute. It is at most a day, and never shortens
+                another pause.
+            limit: The one of ``lock_limits`` whose key to pause. The default is the task's own key, or else that of its
+                first limit.
+            max_back_offs: How many times the call may wait in this way.
+
+        Example::
+
+            @app.task(base=ThrottledTask, bind=True, lock_rate="60/m")
+            def fetch(self, url):
+                status, headers = 200, {}  # What the API has answered.
+                if status == 429:
+                    raise self.back_off(headers.get("Retry-After"))
+        """
+        back_off(running_execution(self), delay, limit, max_back_offs)
 
     def lock_status(self, /, *args: Any, **kwargs: Any) -> LockStatus:
         """Tell who holds a call's lock, when the next call may start, and how many are parked.
@@ -74,8 +101,7 @@ class LockedTask(Task):  # type: ignore[type-arg]
 
             is_running = bool(sync.lock_status("acme").holders)
         """
-        key, store = options_of(self).keys(args, kwargs), store_for(self.app)
-        return with_backlogs(status_of(key, read_lock(store, key)), census.of_key(Calls(store), key))
+        return status_of_key(Calls(store_for(self.app)), options_of(self).keys(args, kwargs))
 
     def unlock(self, /, *args: Any, **kwargs: Any) -> bool:
         """Free a call's lock of its holders and queued marks, and return whether it had any. No task is stopped.
@@ -90,7 +116,7 @@ class LockedTask(Task):  # type: ignore[type-arg]
         return order.release(Calls(store_for(self.app)), options_of(self).keys(args, kwargs), reset=False)
 
     def reset_lock(self, /, *args: Any, **kwargs: Any) -> bool:
-        """Do as `unlock` does, and also forget the lock's interval and rate.
+        """Do as `unlock` does, and also forget the lock's interval and rate, and that its work is done.
 
         Args:
             args, kwargs: The arguments of the call, from which its key is made.
@@ -155,7 +181,8 @@ class SingletonTask(LockedTask):
     "10m". docs/reference.md has the details.
 
     Args:
-        lock_concurrency: The most runs at once for a key. The default is 1.
+        lock_concurrency: The most runs at once for a key. The default is 1. It may be a function of the task's
+            arguments, as may the rate.
         lock_interval: The least time between two starts.
         lock_rate: The most starts in a period, such as "100/m".
         lock_key: Which calls share the limits: "*" (the default) for those with equal arguments, the names of some
@@ -171,6 +198,10 @@ class SingletonTask(LockedTask):
         lock_debounce: Run only the last call, once calls have paused for this long.
         lock_debounce_max: Run anyway this long after the first call of a burst.
         lock_ordered: Start the calls on a key in the order in which they were sent. Each waits, and none is dropped.
+        lock_limits: Up to eight of `Limit`, which other tasks may share. A call takes them all together with its own
+            lock, or waits.
+        lock_done_for: After a run has succeeded, drop the other calls on its key for this long. It cannot undo a kill
+            between a side effect and the end of the run.
 
     Example::
 
@@ -190,7 +221,7 @@ class ThrottledTask(LockedTask):
     It takes the options of `SingletonTask`. These have other defaults:
 
     Args:
-        lock_concurrency: None, for no limit. Set this, ``lock_rate`` or ``lock_interval``.
+        lock_concurrency: None, for no limit. Set this, ``lock_rate``, ``lock_interval`` or ``lock_limits``.
         lock_key: [], so that all calls share one lock.
         lock_on_conflict: "defer".
 

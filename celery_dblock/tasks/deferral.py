@@ -38,7 +38,7 @@ def defer(
 
     `notes` go with it in a header, and this counts the outages in them. If the message can be neither published nor
     handed back, this process has its only copy. Then this pauses and returns, for the caller to try again.
-    `key` names the lock that has refused `attempt` or, without that, an entry.
+    `key` is the main key of `attempt` or, without that, an entry.
     """
     request, serializer = task.request, headers.serializer_of(task.request)
     notes["outages"] = outages = notes.get("outages", 0) + 1 if isinstance(cause, StoreUnavailable) else 0
@@ -52,9 +52,9 @@ def defer(
             canvas.end_as_revoked(task, request, TaskRevokedError("expired"), expired=True)
         delay = min(delay, left)
     # Do this before publishing, or it could overwrite the result. A duplicate's state belongs to its original.
-    if task.track_started and cause.reason != "copy":
+    if task.track_started and cause.reason != "copy" and not request.is_eager:
         results.undo_started(task)
-    parking.wait_in_store(task, attempt.parking if attempt else None, cause, notes)
+    parking.wait_in_store(task, key, attempt, cause, notes)
     if delivery and not delivery.can_return:
         event = announce(task, str(request.id), key, cause, delay)
         raise Ignore(Hold(delay, {**(request.headers or {}), headers.NOTES: json.dumps(notes)}, event))
@@ -76,6 +76,7 @@ def defer(
 
 def announce(task: CeleryTask, task_id: str, key: str, cause: Wait, delay: float) -> canvas.Event:
     """Send the ``task_deferred`` signal, and return the event that is to go with it."""
+    key = cause.key or key
     signals.task_deferred.send(task, task_id=task_id, delay=delay, key=key, reason=cause.reason, holder=cause.holder)
     why = f"Deferred: {logs.explain(cause.reason, cause.holder)}"
     return canvas.Event("task-retried", {"exception": why, "traceback": ""})

@@ -58,6 +58,8 @@ class Park(NamedTuple):
     wait: Wait | None
     """None for an ordered call, which has not asked for its lock yet."""
     notes: dict[str, Any]
+    needs: dict[str, Any] | None = None
+    """From `waiting.needs.noted`, unless nobody has worked them out."""
 
 
 class Stay(NamedTuple):
@@ -65,6 +67,14 @@ class Stay(NamedTuple):
 
     delay: int = 0
     notes: dict[str, Any] | None = None
+    needs: dict[str, Any] | None = None
+
+    def changes_to(self, call: Call, now: int) -> dict[str, Any]:
+        changes = {
+            "notes": call.notes if self.notes is None else self.notes,
+            "not_before": self.delay and now + self.delay,
+        }
+        return {**changes, **self.needs, "judged_at": now} if self.needs else changes
 
 
 class Hold(NamedTuple):

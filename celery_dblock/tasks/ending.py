@@ -55,8 +55,8 @@ def end(app: Celery, calls: Calls, call: Call) -> None:
             backend.store_result(call.task_id, TaskRevokedError(reason), states.REVOKED, request=request)
         _end_workflow(app, backend, request, reason)
         signals.task_revoked.send(task, request=request, terminated=False, signum=None, expired=reason == "expired")
-    for key in call.lane.keys if call.has_marks else ():
-        change_lock(calls.store, key, marks.remove, call.task_id)
+    if call.has_marks:
+        change_lock(calls.store, call.key, marks.remove, call.task_id)
     calls.finish([call])
 
 
@@ -102,14 +102,14 @@ def dead_letter(app: Celery, call: Call, message: RawMessage) -> None:
 
 
 def pin_marks(calls: Calls, call: Call) -> None:
-    for key in call.lane.keys if call.has_marks else ():
-        change_lock(calls.store, key, marks.pin, call.task_id)
+    if call.has_marks:
+        change_lock(calls.store, call.key, marks.pin, call.task_id)
 
 
 def unpin_marks(calls: Calls, call: Call) -> None:
     """They are not removed, since a retry or a message in the broker may have them by now."""
-    for key in call.lane.keys if call.has_marks else ():
-        change_lock(calls.store, key, marks.unpin, call.task_id, _TIME_TO_ARRIVE)
+    if call.has_marks:
+        change_lock(calls.store, call.key, marks.unpin, call.task_id, _TIME_TO_ARRIVE)
 
 
 def look_again(calls: Calls, call: Call) -> None:

@@ -13,17 +13,13 @@ from typing import TypeVar
 
 from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded
 
-from celery_dblock.errors import Contended, StoreUnavailable
-from celery_dblock.locks.acquisition import (
-    Answer,
-    as_error,
-    pauses_to_acquire,
-    random_id,
-    sleep_through,
-)
+from celery_dblock.errors import Contended, LockBusy, StoreUnavailable
+from celery_dblock.locks.acquisition import as_error, pauses_to_acquire, random_id, sleep_through
+from celery_dblock.locks.needs import Needs
 from celery_dblock.locks.records import change_later
 from celery_dblock.locks.renewal import LeaseKeeper
-from celery_dblock.policy import duplicates, marks
+from celery_dblock.locks.reservation import Answer
+from celery_dblock.policy import done, duplicates, marks
 from celery_dblock.policy.model import Arrival, Attempt, Discard, Drop, Outcome, Refusal, Wait
 from celery_dblock.stores.connect import store_for
 from celery_dblock.tasks import (
@@ -52,6 +48,10 @@ running: ContextVar[tuple["Execution", ...]] = ContextVar("dblock_running", defa
 """The executions whose code is running in this thread or greenlet, innermost first."""
 
 
+class NotToBeRetried(LockBusy, Ignore):
+    """Celery's ``autoretry_for`` lets an ``Ignore`` pass. Outside the user's code, this becomes a plain `LockBusy`."""
+
+
 def execute(execution: "Execution", body: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
     """Run a task's body under its lock. Celery stores the result, and sends a chain's next task, after this."""
     if execution.is_direct and execution.may_run is None and suspended.will_be_awaited(execution.task):
@@ -70,7 +70,7 @@ def execute(execution: "Execution", body: Callable[..., object], args: Args, kwa
         # The body is a coroutine or a generator, so it has yet to run.
         execution.is_suspended = True
         return suspended.keep_locked(execution, result)
-    execution.release(Outcome.RESULT)
+    execution.release(Outcome.SUCCESS)
     return result
 
 
@@ -87,6 +87,9 @@ class Execution:
     """An eager or direct call has none of its own."""
     may_run: bool | None = None
     """None until `admit` has returned."""
+    needs: Needs | None = None
+    attempt: Attempt | None = None
+    """These two are set on admission, and the second only for a call that has a request."""
     keeper: LeaseKeeper | None = None
     """None for a run without a lock, which the user may choose for outages."""
     was_called: bool = False
@@ -95,6 +98,8 @@ class Execution:
     """The body is a coroutine or a generator, which keeps the lock after ``__call__`` has returned."""
     was_resent: bool = False
     """The body sent this same attempt again. That message must run, although it looks like a duplicate."""
+    has_sent_retry: bool = False
+    """If the body then returns, as it may with ``throw=False``, its work is still not done."""
     awaits_retry_state: bool = False
     """The body has asked for a retry, and the lock is released once Celery has stored RETRY."""
     earlier_result: results.Meta | None = None
@@ -106,15 +111,15 @@ class Execution:
         ``Ignore`` is how a message that has been dropped, deferred or discarded leaves Celery's tracer.
         """
         if self.may_run is None:
-            key = options_of(self.task).keys(args, kwargs)
-            self.may_run = self._act_on(key, self._acquire(key))
+            needs = self._find_needs(args, kwargs)
+            self.may_run = self._act_on(needs.key, self._acquire(needs))
         return self.may_run
 
     def pauses_to_admit(self, args: Args, kwargs: Kwargs) -> Generator[float, None, None]:
         """Do as `admit` does for a direct call, but leave it to the caller to sleep."""
-        key = options_of(self.task).keys(args, kwargs)
-        answer = yield from self._pauses_to_acquire(key, self._direct_attempt())
-        self.may_run = self._act_on(key, answer)
+        needs = self._find_needs(args, kwargs)
+        answer = yield from self._pauses_to_acquire(needs.key, self._direct_attempt(needs))
+        self.may_run = self._act_on(needs.key, answer)
 
     def run(self, function: Callable[..., T], args: Args, kwargs: Kwargs) -> T:
         """Run the user's code, with the lease being renewed and visible as ``self.lease``."""
@@ -123,6 +128,8 @@ class Execution:
             if self.keeper:
                 self.keeper.keep_alive()
             return function(*args, **kwargs)
+        except NotToBeRetried as error:
+            raise LockBusy(*error.args).with_traceback(error.__traceback__) from error.__cause__
         finally:
             running.reset(token)
 
@@ -142,7 +149,7 @@ class Execution:
             # result would be overwritten. So release on the task_retry signal, or after a while if none is sent.
             background_jobs.schedule(self.release_after_retry, time.monotonic() + _RETRY_STATE_TIMEOUT)
         else:
-            self._release_in_time(outcome)
+            self._release_in_time(Outcome.RESULT if self.has_sent_retry and outcome is Outcome.SUCCESS else outcome)
 
     def release_after_retry(self) -> None:
         background_jobs.cancel(self.release_after_retry)
@@ -156,7 +163,7 @@ class Execution:
     def _release_in_time(self, outcome: Outcome) -> None:
         """A release that the time limit has no room for goes on in the background, so that the result is kept."""
         if self.keeper is None:
-            return
+            return self._note_unlocked_run(outcome)
         try:
             with self.time_limit.after_body() if self.is_message else time_limit_of_caller():
                 self.keeper.release(outcome)
@@ -165,25 +172,40 @@ class Execution:
                 raise
             self._release_in_time(outcome)
 
-    def _acquire(self, key: str) -> Answer:
+    def _note_unlocked_run(self, outcome: Outcome) -> None:
+        if outcome is Outcome.SUCCESS and self.needs and (done_for := self.needs.limits.done_for):
+            task_id = self.attempt and self.attempt.task_id
+            change_later(store_for(self.task.app), self.needs.key, done.note_success, task_id, done_for)
+
+    def _find_needs(self, args: Args, kwargs: Kwargs) -> Needs:
+        try:
+            self.needs = options_of(self.task).needs(args, kwargs)
+        except Exception:
+            if not self.is_direct:
+                parking.fail_unjudged(self.task, args, kwargs)
+            raise
+        return self.needs
+
+    def _acquire(self, needs: Needs) -> Answer:
         """Ask for the lock. A message that must wait is deferred, and any other call waits in this process."""
-        task, request, options = self.task, self.task.request, options_of(self.task)
+        task, request, options, key = self.task, self.task.request, options_of(self.task), needs.key
         if self.is_direct:
-            attempt = self._direct_attempt()
+            attempt = self._direct_attempt(needs)
         else:
             self.is_message = not request.is_eager
             self.time_limit = TimeLimit.starting_now(task) if self.is_message else NO_LIMIT
             slot_check.check(task, options.on_store_error, self.time_limit)
-            attempt = headers.attempt_of(task, request, options, notes := headers.take_notes(request))
-            if where := parking.parking_of(task, key, notes):
-                attempt = attempt._replace(parking=where, waits_in_broker=False)
-            if self.is_message:
+            attempt = headers.attempt_of(task, request, options, needs, notes := headers.take_notes(request))
+            self.attempt = attempt = parking.with_parking(task, key, attempt, notes)
+            # The test fixture parks eager calls.
+            if self.is_message or attempt.parking:
                 return self._acquire_or_defer(key, attempt, notes)
         return sleep_through(store_for(task.app), self._pauses_to_acquire(key, attempt))
 
-    def _direct_attempt(self) -> Attempt:
+    def _direct_attempt(self, needs: Needs) -> Attempt:
         options = options_of(self.task)
-        return Attempt(options.limits, options.on_conflict, random_id())
+        has_own_key = options.needs.own_key is not None
+        return Attempt(needs.limits, options.on_conflict, random_id(), others=needs.others, has_own_key=has_own_key)
 
     def _pauses_to_acquire(self, key: str, attempt: Attempt) -> Generator[float, None, Answer]:
         task, options = self.task, options_of(self.task)

@@ -12,6 +12,7 @@ from kombu import serialization
 
 from celery_dblock.beat.headers import CATCHUP, ENTRY, SLOT, TOKEN
 from celery_dblock.errors import ConfigurationError
+from celery_dblock.locks.needs import Needs
 from celery_dblock.policy.model import Arrival, Attempt, Turn
 from celery_dblock.policy.record import USUAL_ORIGIN, Origin
 from celery_dblock.tasks import CeleryTask, results
@@ -41,14 +42,16 @@ class Notes(TypedDict, total=False):
     turn: Turn | None
     outages: int
     """How many times in a row the call has found the store unavailable."""
+    back_offs: int
+    """`Attempt.back_offs`."""
     receipt: str
     """The fingerprint of an earlier message of this call, which may have been parked."""
 
 
-def attempt_of(task: CeleryTask, request: Context, options: Options, notes: Notes) -> Attempt:
+def attempt_of(task: CeleryTask, request: Context, options: Options, needs: Needs, notes: Notes) -> Attempt:
     """Describe a request for the policy."""
     return Attempt(
-        options.limits,
+        needs.limits,
         options.on_conflict,
         call_id=str(request.id),
         task_id=str(request.id),
@@ -63,6 +66,9 @@ def attempt_of(task: CeleryTask, request: Context, options: Options, notes: Note
         leaves_trace=leaves_trace(task, options) and not request.is_eager,
         may_run_unlocked=options.on_store_error == "run",
         origin=origin_of(task, options, has_result=not (options.unique is True and results.is_not_stored(task))),
+        back_offs=notes.get("back_offs", 0),
+        others=needs.others,
+        has_own_key=options.needs.own_key is not None,
     )
 
 
@@ -72,7 +78,7 @@ def leaves_trace(task: CeleryTask, options: Options) -> bool:
 
 
 def origin_of(task: CeleryTask, options: Options, has_result: bool) -> Origin:
-    name = None if options.keys.lock_name == task.name else task.name
+    name = task.name if (key := options.needs.own_key) and key.lock_name != task.name else None
     return USUAL_ORIGIN if has_result and not name else Origin(name, has_result)
 
 
@@ -90,6 +96,8 @@ def _arrival(task: CeleryTask, request: Context, notes: Notes) -> Arrival:
 def notes_of(attempt: Attempt, earlier: Notes) -> Notes:
     notes = Notes(resumed=attempt.is_repeat, noted=attempt.joined_burst, turn=attempt.turn)
     notes["outages"] = earlier.get("outages", 0)
+    if attempt.back_offs:
+        notes["back_offs"] = attempt.back_offs
     if "receipt" in earlier:
         notes["receipt"] = earlier["receipt"]
     return notes
@@ -157,7 +165,7 @@ def _read(request: Context, name: str, parse: Callable[[Any], T], wanted: str) -
 
 def _parse_notes(text: str) -> Notes:
     notes: Notes = json.loads(text)
-    numbers = [notes.get("outages", 0), *Turn(*notes.get("turn") or (0, 0, 0))]
+    numbers = [notes.get("outages", 0), notes.get("back_offs", 0), *Turn(*notes.get("turn") or (0, 0, 0))]
     if not all(type(number) is int and 0 <= number < 2**62 for number in numbers):
         raise ValueError
     if not re.fullmatch("[0-9a-f]{32}", notes.get("receipt", "0" * 32)):

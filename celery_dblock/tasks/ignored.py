@@ -18,6 +18,7 @@ def ignored_functions(task: CeleryTask) -> Iterator[str]:
             yield (
                 f"Task {task.name} sets {name}, which is no option, so celery-dblock ignores it: remove it, or define "
                 f"it as a method if it is your own. The options are {', '.join(OPTION_NAMES)}"
+                + (". A cost belongs to a Limit in lock_limits" if "cost" in name else "")
             )
 
 

@@ -8,22 +8,25 @@ import contextlib
 from typing import Any
 
 from celery_dblock.errors import ConfigurationError
+from celery_dblock.locks.spelling import SCALARS, digest_key, spell, to_plain, worded_key
 from celery_dblock.tasks import Args, CeleryTask, Kwargs
 from celery_dblock.tasks.arguments import ArgumentFunction, Named, Parameters
-from celery_dblock.tasks.spelling import SCALARS, as_words, spell, to_plain
-from celery_dblock.util.text import digest, shorten
+from celery_dblock.util.text import shorten
 from celery_dblock.util.units import brief
 
 
 class KeyMaker:
-    """Call it with a task's args and kwargs, to get the key that its ``lock_key`` option asks for."""
+    """Call it with a task's args and kwargs, to get the key that its ``lock_key`` option asks for.
 
-    def __init__(self, task: CeleryTask, lock_name: str, lock_key: object) -> None:
-        self.lock_name = lock_name
+    `option` is what errors call that. It is another for the key of a shared limit.
+    """
+
+    def __init__(self, task: CeleryTask, lock_name: str, lock_key: object, option: str = "lock_key") -> None:
+        self.lock_name, self._option = lock_name, option
         self._task_name = task.name
         self._parameters = parameters = Parameters(task)
         self._text_keys = task.serializer == "json"
-        self._function = ArgumentFunction(parameters, "lock_key", lock_key) if callable(lock_key) else None
+        self._function = ArgumentFunction(parameters, option, lock_key) if callable(lock_key) else None
         self._names = None if self._function or lock_key == "*" else self._checked_names(lock_key)
         self.merges_distinct_calls = lock_key != "*" and not set(parameters.sent.parameters) <= set(self._names or ())
 
@@ -35,13 +38,12 @@ class KeyMaker:
         elif self._names == () or not (self._parameters.declared.parameters or args or kwargs):
             return shorten(self.lock_name)
         else:
-            # Use a digest, since arguments can be secret.
-            return shorten(f"{self.lock_name}:#{digest(self._spell(self._identify(args, kwargs)))}")
-        return shorten(f"{self.lock_name}:{as_words(self._checked_plain(values))}")
+            return digest_key(self.lock_name, self._spell(self._identify(args, kwargs)))
+        return worded_key(self.lock_name, self._checked_plain(values))
 
     def _checked_names(self, lock_key: object) -> tuple[str, ...]:
         names = [lock_key] if isinstance(lock_key, str) and lock_key else [] if lock_key == "" else lock_key
-        problem = f"Task {self._task_name}: lock_key={brief(lock_key)} is not valid"
+        problem = f"Task {self._task_name}: {self._option}={brief(lock_key)} is not valid"
         if not isinstance(names, list | tuple):
             raise ConfigurationError(f'{problem}: give "*", a parameter\'s name, a list of names, or a function')
         for name in names:
@@ -49,7 +51,7 @@ class KeyMaker:
                 known = ", ".join(self._parameters.sent.parameters) or "none"
                 raise ConfigurationError(
                     f"{problem}: {brief(name)} is no parameter of the task, which has {known}. If a decorator hides "
-                    "them, give it functools.wraps, or make lock_key a function"
+                    f"them, give it functools.wraps, or make {self._option} a function"
                 )
         return tuple(names)
 
@@ -59,9 +61,9 @@ class KeyMaker:
             return [named[name] for name in names]
         except KeyError as missing:
             raise ConfigurationError(
-                f"Task {self._task_name}: lock_key names {missing}, but it cannot be told which argument of this call "
-                "that is, since a decorator or a base class may supply or move it: send it by keyword, or make "
-                "lock_key a function of the arguments as they are sent"
+                f"Task {self._task_name}: {self._option} names {missing}, but it cannot be told which argument of "
+                "this call that is, since a decorator or a base class may supply or move it: send it by keyword, or "
+                f"make {self._option} a function of the arguments as they are sent"
             ) from None
 
     def _identify(self, args: Args, kwargs: Kwargs) -> Named | list[object]:
@@ -99,6 +101,5 @@ class KeyMaker:
         try:
             return to_plain(value, self._text_keys)
         except (TypeError, RecursionError) as error:
-            raise ConfigurationError(
-                f"Task {self._task_name}: an argument cannot be part of a key ({error}): leave it out with lock_key"
-            ) from None
+            problem = f"Task {self._task_name}: an argument cannot be part of a key ({error})"
+            raise ConfigurationError(f"{problem}: leave it out with {self._option}") from None

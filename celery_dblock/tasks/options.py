@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from celery_dblock.errors import ConfigurationError
+from celery_dblock.locks.needs import parse_limits
 from celery_dblock.policy.model import Limits, parse_concurrency
 from celery_dblock.settings import checked, one_of, parse_on_store_error, parse_ttl, read_settings, suggestion
-from celery_dblock.tasks import CeleryTask
+from celery_dblock.tasks import Args, CeleryTask, Kwargs
 from celery_dblock.tasks.arguments import option_of, positional_names
 from celery_dblock.tasks.keys import KeyMaker
+from celery_dblock.tasks.needs import NeedsMaker
 from celery_dblock.util.units import brief, parse_duration, parse_rate
 from celery_dblock.waiting.choice import choose
 
@@ -36,12 +38,18 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "lock_debounce": parse_duration,
     "lock_debounce_max": parse_duration,
     "lock_ordered": one_of(False, True),
+    "lock_limits": parse_limits,
+    "lock_done_for": parse_duration,
 }
 OPTION_NAMES = tuple(_PARSERS)
 _REQUIRED = ("lock_key", "lock_on_conflict", "lock_unique", "lock_unique_ttl")
 
-_TYPOS_IN_METHODS = [name for name in _PARSERS if name != "lock_ordered"]
-"""A function is a typo only of these. One named ``lock_order`` or ``lock_orders`` is far more likely the user's own."""
+_MAY_BE_FUNCTIONS = ("lock_concurrency", "lock_rate")
+
+NEWER_OPTIONS = ("lock_ordered", "lock_limits", "lock_done_for")
+"""The first release lacks these, so a task may have methods of its own with these names, or with ones like them."""
+
+_TYPOS_IN_METHODS = [name for name in _PARSERS if name not in NEWER_OPTIONS]
 
 OPTIONS_OF_OTHER_LIBRARIES = {
     "once": "celery-once: use lock_unique, and lock_key for its keys",
@@ -54,7 +62,10 @@ OPTIONS_OF_OTHER_LIBRARIES = {
 @dataclass(frozen=True, slots=True)
 class Options:
     limits: Limits
-    keys: KeyMaker
+    """What is known without a call. `needs` gives the rest."""
+    needs: NeedsMaker
+    keys: Callable[[Args, Kwargs], str]
+    """Gives a call's main key."""
     on_conflict: str
     """As for `Attempt`. The user's "return_none" is "drop" here, with `returns_none` set."""
     returns_none: bool
@@ -85,35 +96,49 @@ def _read_options(task: CeleryTask) -> Options:
     if given["lock_ordered"]:
         _check_ordered(task, given)
         given["lock_on_conflict"] = "defer"
+    functions = {name[len("lock_") :]: given.pop(name) for name in _MAY_BE_FUNCTIONS if callable(given[name])}
+    limits = Limits(
+        concurrency=given.get("lock_concurrency"),
+        interval=given["lock_interval"],
+        rate=given.get("lock_rate"),
+        ttl=given["lock_ttl"] or settings.ttl,
+        debounce=given["lock_debounce"],
+        debounce_max=given["lock_debounce_max"],
+        unique_ttl=given["lock_unique_ttl"],
+        max_delay=settings.max_delay,
+        done_for=given["lock_done_for"],
+    )
+    own_key, listed = KeyMaker(task, given["lock_name"] or task.name, given["lock_key"]), given["lock_limits"] or ()
+    has_own_limits = functions or limits.concurrency or limits.interval or limits.rate
+    if not (has_own_limits or limits.debounce or given["lock_unique"] or listed):
+        _reject(task, "it limits nothing: set lock_rate, lock_concurrency, lock_interval or lock_limits")
+    names_a_key = given["lock_name"] or "lock_key" in _chosen_names(task)
+    has_own_key = has_own_limits or limits.debounce or given["lock_unique"] or names_a_key
+    needs = NeedsMaker(task, limits, functions, own_key if has_own_key else None, listed)
+    on_conflict = given["lock_on_conflict"] if has_own_limits or not listed else "defer"
     options = Options(
-        limits=Limits(
-            concurrency=given["lock_concurrency"],
-            interval=given["lock_interval"],
-            rate=given["lock_rate"],
-            ttl=given["lock_ttl"] or settings.ttl,
-            debounce=given["lock_debounce"],
-            debounce_max=given["lock_debounce_max"],
-            unique_ttl=given["lock_unique_ttl"],
-            max_delay=settings.max_delay,
-        ),
-        keys=KeyMaker(task, given["lock_name"] or task.name, given["lock_key"]),
-        on_conflict=given["lock_on_conflict"].replace("return_none", "drop"),
+        limits=needs.limits,
+        needs=needs,
+        keys=needs.main_key,
+        on_conflict=on_conflict.replace("return_none", "drop"),
         returns_none=given["lock_on_conflict"] == "return_none",
         on_store_error=given["lock_on_store_error"] or settings.on_store_error,
         unique=given["lock_unique"],
         is_ordered=bool(given["lock_ordered"]),
     )
     _check_combination(task, options)
-    _check_nothing_is_discarded_by_default(task, options, shares_lock=bool(given["lock_name"]))
+    _check_nothing_is_discarded_by_default(task, options, own_key, shares_lock=bool(given["lock_name"]))
     return options
 
 
 def _parsed(task: CeleryTask, name: str) -> Any:
     value = option_of(task, name)
-    if name == "lock_ordered" and inspect.isroutine(value) and is_own_method(task, name):
+    if name in NEWER_OPTIONS and inspect.isroutine(value) and is_own_method(task, name):
         return None
     if value is None and name not in _REQUIRED:
         return None
+    if name in _MAY_BE_FUNCTIONS and callable(value):
+        return value
     return checked(f"Task {task.name}: {name}={brief(value)}", value, _PARSERS[name])
 
 
@@ -152,8 +177,8 @@ def is_own_method(task: CeleryTask, name: str) -> bool:
 
 def _check_combination(task: CeleryTask, options: Options) -> None:
     limits = options.limits
-    if not (limits.concurrency or limits.interval or limits.rate or limits.debounce or options.unique):
-        _reject(task, "it limits nothing: set lock_rate, lock_concurrency or lock_interval")
+    if limits.done_for and limits.concurrency != 1:
+        _reject(task, "lock_done_for cannot stop calls that run side by side: set lock_concurrency=1")
     if limits.debounce and options.unique:
         _reject(task, "lock_debounce keeps the last call and lock_unique the first: remove one of them")
     if limits.debounce_max and not limits.debounce:
@@ -187,7 +212,9 @@ def _chosen_names(task: CeleryTask) -> set[str]:
     return {name for place in above for name in vars(place)}
 
 
-def _check_nothing_is_discarded_by_default(task: CeleryTask, options: Options, shares_lock: bool) -> None:
+def _check_nothing_is_discarded_by_default(
+    task: CeleryTask, options: Options, key: KeyMaker, shares_lock: bool
+) -> None:
     """Where distinct calls could be dropped or merged, the user must have chosen that, and not just inherited it."""
     defaults, chosen = _class_with_defaults(task), _chosen_names(task)
     if "lock_key" not in chosen:
@@ -197,8 +224,10 @@ def _check_nothing_is_discarded_by_default(task: CeleryTask, options: Options, s
         if vars(defaults)["lock_key"] != "*" and (options.unique or options.on_conflict == "coalesce"):
             option = "lock_unique" if options.unique else 'lock_on_conflict="coalesce"'
             _reject(task, f"{option} must be told which calls are the same: {remedy}")
-    decided = "lock_on_conflict" in chosen or options.unique or options.limits.debounce
-    if options.on_conflict == "drop" and not decided and (shares_lock or options.keys.merges_distinct_calls):
+        if vars(defaults)["lock_key"] != "*" and options.limits.done_for:
+            _reject(task, f"lock_done_for must be told which calls are the same: {remedy}")
+    decided = "lock_on_conflict" in chosen or options.unique or options.limits.debounce or options.limits.done_for
+    if options.on_conflict == "drop" and not decided and (shares_lock or key.merges_distinct_calls):
         cause = "lock_name shares the lock with other tasks" if shares_lock else "lock_key leaves out an argument"
         remedy = 'set lock_on_conflict to "defer", or to "drop" if you mean it'
         _reject(task, f"{cause}, so distinct work would be dropped: {remedy}")

@@ -11,8 +11,10 @@ from celery.app.task import Context
 
 from celery_dblock.beat.headers import SLOT
 from celery_dblock.errors import StoreUnavailable
-from celery_dblock.locks.acquisition import Answer, acquire
+from celery_dblock.locks.acquisition import acquire
 from celery_dblock.locks.records import keep_trying
+from celery_dblock.locks.reservation import Answer
+from celery_dblock.locks.steering import in_force
 from celery_dblock.policy.model import Attempt, Wait
 from celery_dblock.stores.connect import store_for
 from celery_dblock.tasks import CeleryTask, headers
@@ -91,12 +93,18 @@ def acquire_from_broker(task: CeleryTask, key: str, attempt: Attempt) -> Answer:
     request.headers = {**(request.headers or {}), headers.PLACE: own.header}
     order.expect(calls, lane, own.place, attempt.call_id, task.name, attempt.limits.unique_ttl + _LOOK_AGAIN)
     calls.finish([expected] if expected else [])
-    if not order.is_next(calls, lane, own.place, attempt.limits.concurrency):
+    if not order.is_next(calls, lane, own.place, in_force(calls.store, key, attempt.limits).concurrency):
         return Wait("order", delay=_LOOK_AGAIN)
     answer = acquire(calls.store, key, attempt, task)
     if not isinstance(answer, Wait | StoreUnavailable):
         give_up(task, own)
     return answer
+
+
+def take_place_again(task: CeleryTask, patience: int) -> None:
+    """Hold the place of the running message, which was admitted without being parked and is to wait again."""
+    if own := place_in(task.request.headers):
+        _expect(task, own, str(task.request.id), patience, must_be_sent=True)
 
 
 def give_up(task: CeleryTask, own: Place | None) -> None:

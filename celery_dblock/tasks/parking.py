@@ -1,38 +1,50 @@
 """The admission of a message that may be parked, or has been. It happens in the process that runs the task."""
 
+import contextlib
 import time
+from collections.abc import Sequence
+from typing import Any
 
 from celery.exceptions import Ignore
 
 from celery_dblock.errors import StoreUnavailable
-from celery_dblock.locks.acquisition import Answer, acquire
+from celery_dblock.locks import steering
+from celery_dblock.locks.acquisition import acquire
+from celery_dblock.locks.needs import Needs
+from celery_dblock.locks.records import change_soon
 from celery_dblock.locks.renewal import LeaseKeeper
+from celery_dblock.locks.reservation import Answer
+from celery_dblock.policy import marks
 from celery_dblock.policy.model import Attempt, Parking, Wait
 from celery_dblock.stores.connect import store_for
 from celery_dblock.stores.items import CollectionsDenied
-from celery_dblock.tasks import CeleryTask, headers, ordering
+from celery_dblock.tasks import Args, CeleryTask, Kwargs, headers, ordering
 from celery_dblock.tasks.delivery import Delivery, Park, Stay, delivery_of, parked_call_of
 from celery_dblock.tasks.options import options_of
 from celery_dblock.util.units import SECOND
 from celery_dblock.waiting import order
 from celery_dblock.waiting.calls import Calls
 from celery_dblock.waiting.model import Call, Lane, State
+from celery_dblock.waiting.needs import noted
 from celery_dblock.waiting.review import OFFER
 
 
-def lane_of(task: CeleryTask, key: str, route: str) -> Lane:
-    return Lane((key,), None if options_of(task).is_ordered else route)
+def lane_of(task: CeleryTask, keys: Sequence[str], route: str) -> Lane:
+    return Lane.of(keys, None if options_of(task).is_ordered else route)
 
 
-def parking_of(task: CeleryTask, key: str, notes: headers.Notes) -> Parking | None:
-    """Say where the current call waits if it is refused. None means in the broker, or in this process."""
+def with_parking(task: CeleryTask, key: str, attempt: Attempt, notes: headers.Notes) -> Attempt:
+    """Say where the current call waits if it is refused, unless that is in the broker or in this process."""
     delivery = delivery_of(task.request)
     # A call that could not be parked just now waits in the broker once, or it would go round without a pause.
     if delivery is None or delivery.route is None or "receipt" in notes:
-        return None
-    if delivery.call and key in delivery.call.lane.keys:
-        return Parking(delivery.call.lane.name, delivery.route, True, _lateness(delivery))
-    return Parking(lane_of(task, key, delivery.route).name, delivery.route)
+        return attempt
+    keys, call, is_joint = [key, *(other for other, _ in attempt.others)], delivery.call, bool(attempt.others)
+    if call and (lane := Lane.of(keys, call.lane.route)).home == call.lane:
+        parking = Parking(lane.name, delivery.route, True, _lateness(delivery), is_joint)
+        return attempt._replace(parking=parking, waits_in_broker=False, ticket=call.ticket)
+    parking = Parking(lane_of(task, keys, delivery.route).name, delivery.route, is_joint=is_joint)
+    return attempt._replace(parking=parking, waits_in_broker=False)
 
 
 def admit(task: CeleryTask, key: str, attempt: Attempt, notes: headers.Notes) -> Answer:
@@ -48,7 +60,11 @@ def admit(task: CeleryTask, key: str, attempt: Attempt, notes: headers.Notes) ->
         if not options_of(task).is_ordered:
             return acquire(store, key, attempt, task)
         if parking:
-            raise Ignore(Park(Lane.named(parking.lane), None, dict(headers.notes_of(attempt, {}))))
+            raise Ignore(
+                Park(
+                    Lane.named(parking.lane).home, None, dict(headers.notes_of(attempt, {})), _noted(task, key, attempt)
+                )
+            )
         return ordering.acquire_from_broker(task, key, attempt)
     except StoreUnavailable as error:
         return error
@@ -59,7 +75,7 @@ def admit(task: CeleryTask, key: str, attempt: Attempt, notes: headers.Notes) ->
 
 
 def take_without_lock(task: CeleryTask) -> None:
-    """Let a parked call run although its task has lost its limits, unless it runs elsewhere."""
+    """Take a parked call whose task has lost its limits, or which is to fail, unless it runs elsewhere."""
     if call := parked_call_of(task.request):
         try:
             _take(task, call, call.ttl)
@@ -67,23 +83,41 @@ def take_without_lock(task: CeleryTask) -> None:
             raise Ignore(Stay(SECOND)) from None
 
 
-def wait_in_store(task: CeleryTask, parking: Parking | None, wait: Wait, notes: headers.Notes) -> None:
+def fail_unjudged(task: CeleryTask, args: Args, kwargs: Kwargs) -> None:
+    """The current call is about to fail, since its keys or limits cannot be worked out. Free what its sender took."""
+    take_without_lock(task)
+    ordering.give_up(task, ordering.place_in(task.request.headers))
+    with contextlib.suppress(Exception):
+        change_soon(store_for(task.app), options_of(task).keys(args, kwargs), marks.remove, str(task.request.id))
+
+
+def wait_in_store(task: CeleryTask, key: str, attempt: Attempt | None, wait: Wait, notes: headers.Notes) -> None:
     """Leave by raising ``Ignore`` if the call is to wait in the store."""
-    if parking and not parking.is_parked and wait.is_for_a_limit:
-        raise Ignore(Park(Lane.named(parking.lane), wait, dict(notes)))
+    parking = attempt and attempt.parking
+    if attempt and parking and not parking.is_parked and wait.is_for_a_limit:
+        raise Ignore(Park(Lane.named(parking.lane).home, wait, dict(notes), _noted(task, key, attempt)))
     if parked_call_of(task.request):
-        raise Ignore(Stay(0 if wait.is_for_a_limit else min(wait.delay, SECOND), dict(notes)))
+        needs = _noted(task, key, attempt) if attempt and parking and parking.is_parked else None
+        raise Ignore(Stay(0 if wait.is_for_a_limit and parking else min(wait.delay, SECOND), dict(notes), needs))
+
+
+def _noted(task: CeleryTask, key: str, attempt: Attempt) -> dict[str, Any]:
+    return noted(Needs.of(key, attempt), options_of(task).limits.definition)
 
 
 def _admit_parked(task: CeleryTask, key: str, attempt: Attempt, call: Call, parking: Parking) -> Answer:
     calls = Calls(store_for(task.app))
-    # `_take` has the last word. But an admission that it undoes has used up an interval or a rate for nothing.
+    # `_take` has the last word. But an admission that it undoes has kept other calls waiting for nothing.
     if call.lane.is_ordered:
-        is_next = order.is_next(calls, call.lane, call.place, attempt.limits.concurrency)
+        is_next = order.is_next(
+            calls, call.lane, call.place, steering.in_force(calls.store, key, attempt.limits).concurrency
+        )
     else:
         is_next = parking.lateness < OFFER // 2 or calls.find(call.lane, call.place, [State.WAITING]) is not None
     if not is_next:
-        raise Ignore(Stay())
+        # The dispatcher may know of an override that this process does not, and would offer the call again and again.
+        steering.read(calls.store)
+        raise Ignore(Stay(needs=_noted(task, key, attempt)))
     answer = acquire(calls.store, key, attempt, task)
     if isinstance(answer, LeaseKeeper):
         try:

@@ -39,6 +39,8 @@ def publish(task: CeleryTask, send: Send, args: Args, kwargs: Kwargs, given: Sen
     """Call ``send(**given)`` and return its result, unless an earlier call stands in for this one."""
     if given["task_id"] and _is_the_running_attempt(task, given):
         running_execution(task).was_resent = True
+    elif given.get("retries") and given["task_id"] == task.request.id:
+        running_execution(task).has_sent_retry = True
     # A retry must be confirmed. Once the attempt before it has finished, no duplicate makes up for one that is lost.
     if given.get("retries") and not given["producer"]:
         return _send_retry(task, send, args, kwargs, given)
@@ -132,7 +134,9 @@ def _submission(task: CeleryTask, key: str, given: SendOptions) -> Submission:
 def _may_merge(task: CeleryTask, key: str, given: SendOptions) -> bool:
     # An eager call's result is stored nowhere, so a second caller would wait for it for ever.
     can_share = options_of(task).unique == "raise" or not task.app.conf.task_always_eager
-    is_from_holder = any(execution.keeper and execution.keeper.key == key for execution in running.get())
+    is_from_holder = any(
+        execution.keeper and execution.needs and key in execution.needs.keys for execution in running.get()
+    )
     return can_share and not is_from_holder and not any(given.get(name) for name in _WORKFLOW_OPTIONS)
 
 

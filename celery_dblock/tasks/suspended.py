@@ -100,7 +100,7 @@ def _releasing(execution: "Execution") -> Generator[None]:
     except BaseException as error:
         execution.release(execution.outcome_of(error))
         raise
-    execution.release(Outcome.RESULT)
+    execution.release(Outcome.SUCCESS)
 
 
 def _release_later(execution: "Execution") -> None:

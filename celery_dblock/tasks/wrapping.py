@@ -1,5 +1,6 @@
 """Puts `execute` around a locked task's outermost ``__call__``, so that no base class or override can bypass it."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +14,7 @@ from celery.exceptions import Ignore
 
 from celery_dblock.tasks import Args, CeleryTask, Kwargs, headers, results, suspended
 from celery_dblock.tasks.execution import Execution, execute
+from celery_dblock.tasks.options import NEWER_OPTIONS
 
 Method = Callable[..., object]
 
@@ -37,6 +39,7 @@ def wrap(cls: type[CeleryTask]) -> None:
     """Make a task class take its lock. Doing so again changes nothing."""
     if not _is_wrapper(vars(cls).get("__call__")):
         _wrap_call(cls)
+    _keep_own_methods(cls)
     signals.task_retry.connect(_on_retry)
     if cls.track_started:
         signals.task_prerun.connect(_on_prerun)
@@ -51,6 +54,18 @@ def locking_class(task: object) -> type | None:
     If a locked class has a locked subclass, that is the subclass. The other wrapper then does nothing.
     """
     return getattr(task, "_dblock_locking_class", None)
+
+
+def _keep_own_methods(cls: type[CeleryTask]) -> None:
+    """The first release lacks these names. A mixin that comes after our class may have one, and must keep it."""
+    for name in ("back_off", *NEWER_OPTIONS):
+        first, *later = [kind for kind in cls.__mro__ if name in vars(kind)]
+        if (
+            later
+            and first.__module__.startswith("celery_dblock.")
+            and (name == "back_off" or inspect.isroutine(vars(later[0])[name]))
+        ):
+            setattr(cls, name, vars(later[0])[name])
 
 
 def _wrap_call(cls: type[CeleryTask]) -> None:

@@ -19,6 +19,8 @@ _REASONS = {
     "held": "the lock is held",
     "interval": "the interval has not passed",
     "rate": "the rate is used up",
+    "paused": "it is paused",
+    "done": "a run has already succeeded",
     "order": "an earlier call comes first",
     "queued": "a call is already queued",
     "coalesced": "another call is waiting to run",

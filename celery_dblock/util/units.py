@@ -45,19 +45,22 @@ class Rate(NamedTuple):
 
 def parse_duration(value: object, least: int = 1) -> int:
     """Convert seconds, a timedelta or text to microseconds. For anything else, a ValueError says what to give."""
-    if isinstance(value, timedelta):
-        length = value.total_seconds() * SECOND
-    elif isinstance(value, int | float | Decimal) and not isinstance(value, bool):
-        length = to_float(value) * SECOND
-    else:
-        length = _spelled_duration(_short_text(value)) if isinstance(value, str) else math.nan
-    if math.isnan(length):
+    if math.isnan(length := measure(value)):
         raise ValueError('give a number of seconds, a timedelta, or text such as "10m" or "1h30m"')
     if length < least:
         raise ValueError(f"give at least {least / SECOND:g} s" if least > 1 else "give a duration above zero")
     if length > LONGEST:
         raise ValueError("give at most 100 years")
     return round(length)
+
+
+def measure(value: object) -> float:
+    """Return a duration in microseconds, whatever its size and sign, or NaN for what is no duration."""
+    if isinstance(value, timedelta):
+        return value.total_seconds() * SECOND
+    if isinstance(value, int | float | Decimal) and not isinstance(value, bool):
+        return to_float(value) * SECOND
+    return _spelled_duration(_short_text(value)) if isinstance(value, str) else math.nan
 
 
 def to_float(value: Any) -> float:

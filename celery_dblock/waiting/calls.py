@@ -21,7 +21,7 @@ from celery_dblock.stores.store import Store
 from celery_dblock.util.text import digest
 from celery_dblock.util.units import DAY
 from celery_dblock.waiting.messages import RawMessage
-from celery_dblock.waiting.model import Call, Lane, State, passed_on, whole_broker
+from celery_dblock.waiting.model import JOINT, Call, Lane, State, passed_on, whole_broker
 
 _KEEP_RECEIPT = 2 * DAY
 """This is longer than a broker takes to hand back the messages of a dead worker."""
@@ -104,7 +104,7 @@ class Calls:
         while found and found.state is State.WAITING:
             taken = found._replace(
                 state=State.TAKEN, owner=owner, owned_at=now, doubted_at=0, ttl=ttl, returns=returns, ending=ending
-            )
+            )._replace(ticket=0, refused_by=())
             if self.change(found, taken):
                 return taken
             found = self.find(call.lane, call.place)
@@ -150,7 +150,7 @@ class Calls:
         return RawMessage.decode(item.body) if item else None
 
     def find(self, lane: Lane, place: str, states: Sequence[State] = (State.WAITING, State.TAKEN)) -> Call | None:
-        found, _ = self.read(*(self._calls.starting_with(f"{state.value} {lane.name} {place}") for state in states))
+        found, _ = self.read(*(self._calls.starting_with(f"{state.value} {lane.position} {place}") for state in states))
         return next((call for calls in found for call in calls), None)
 
     def with_name(self, name: str, limit: int) -> Range:
@@ -163,11 +163,11 @@ class Calls:
         return places, named.after(items[-1].position) if len(items) == named.limit else None
 
     def within(self, state: State, start: str, limit: int = _PAGE) -> Range:
-        """The range of the calls whose lanes' names start with some text."""
+        """The range of the calls whose lanes' positions start with some text."""
         return self._calls.starting_with(f"{state.value} {start}", limit)
 
     def in_lane(self, state: State, lane: Lane, limit: int = _PAGE) -> Range:
-        return self.within(state, f"{lane.name} ", limit)
+        return self.within(state, f"{lane.position} ", limit)
 
     def read(self, *ranges: Range) -> tuple[list[list[Call]], int]:
         """Return the calls in each range as they were at one moment, and the store's time then."""
@@ -179,7 +179,7 @@ class Calls:
 
     def _item(self, call: Call) -> Item:
         return self._calls.item(
-            f"{call.state.value} {call.lane.name} {call.place}", json.dumps([*call[3:-1], *call.unknown])
+            f"{call.state.value} {call.lane.position} {call.place}", json.dumps([*call[3:-1], *call.unknown])
         )
 
     def _message(self, call: Call, body: str = "") -> Item:
@@ -199,7 +199,7 @@ class Calls:
         return items
 
 
-def lane_name_in(item: Item) -> str:
+def lane_position_in(item: Item) -> str:
     return item.position[2 : item.position.rindex(" ")]
 
 
@@ -207,7 +207,9 @@ def call_in(item: Item) -> Call:
     try:
         state, place = State(item.position[0]), item.position.rpartition(" ")[2]
         fields, known = json.loads(item.body), len(Call._fields) - 4
-        call = Call(state, Lane.named(lane_name_in(item)), place, *fields[:known])
+        call = Call(state, Lane.named(lane_position_in(item)), place, *fields[:known])
+        lane = Lane.of(call.keys, call.lane.route) if lane_position_in(item).startswith(JOINT) else call.lane
     except (TypeError, ValueError):
         raise ConfigurationError(f"The parked call {item.position!r} is damaged: delete it") from None
-    return call._replace(names=tuple(call.names), unknown=tuple(fields[known:]))
+    lists = {name: tuple(getattr(call, name)) for name in ("names", "keys", "refused_by")}
+    return call._replace(lane=lane, unknown=tuple(fields[known:]), **lists)  # type: ignore[arg-type]

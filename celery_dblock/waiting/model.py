@@ -3,6 +3,7 @@
 import enum
 import os
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
@@ -10,6 +11,9 @@ from celery_dblock.util.text import digest
 from celery_dblock.util.units import SECOND
 
 _TIME_TO_ANSWER = 3 * SECOND
+JOINT = "+"
+"""The positions of the lanes that have several keys start with this, which no key does once it is `spelled`."""
+
 _ORDERED = "ordered"
 _PLACE = "[0-9a-f]{16}-[0-9a-f]{8}-[0-9a-f]{6}"
 
@@ -36,6 +40,11 @@ class Lane(NamedTuple):
     """None for the calls of ``lock_ordered``, which keep one order whatever their routes."""
 
     @classmethod
+    def of(cls, keys: Sequence[str], route: str | None) -> "Lane":
+        """Take a call's keys, the main one first."""
+        return cls(tuple(keys if route is None else sorted(keys)), route)
+
+    @classmethod
     def named(cls, name: str) -> "Lane":
         keys, route = name.split(" ")
         return cls(tuple(unquote(key, errors="surrogatepass") for key in keys.split(",")), _unless_ordered(route))
@@ -43,6 +52,16 @@ class Lane(NamedTuple):
     @property
     def name(self) -> str:
         return f"{','.join(map(spelled, self.keys))} {self.route or _ORDERED}"
+
+    @property
+    def home(self) -> "Lane":
+        """The lane in which its calls are stored. Ordered calls keep one order whatever shared limits each has."""
+        return self._replace(keys=self.keys[:1]) if self.is_ordered else self
+
+    @property
+    def position(self) -> str:
+        """How the positions of its calls start. Several keys would be too long for that."""
+        return self.name if len(self.keys) == 1 else f"{JOINT}{digest(self.name)} {self.route}"
 
     @property
     def is_ordered(self) -> bool:
@@ -113,8 +132,24 @@ class Call(NamedTuple):
     """For an expected retry or replacement, whether the broker is known to have its message."""
     doubted_at: int = 0
     """When a worker found that the lease was not being renewed, or else zero."""
+    keys: tuple[str, ...] = ()
+    needs: list[Any] | None = None
+    """These two are empty unless its task has shared limits or functions. See `waiting.needs`."""
+    judged_at: int = 0
+    """When its functions were last called."""
+    may_drop: bool = False
+    """See `Wait.may_drop_later`."""
+    ticket: int = 0
+    refused_by: tuple[str, ...] = ()
+    moved_at: int = 0
+    """These three are its `Standing`, once it is the first in a lane that has several keys."""
     unknown: tuple[Any, ...] = ()
     """The fields that a later release has added, which are kept as they are."""
+
+    @property
+    def key(self) -> str:
+        """Its main key."""
+        return (self.keys or self.lane.keys)[0]
 
     @property
     def may_wait_again(self) -> bool:

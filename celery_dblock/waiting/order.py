@@ -64,9 +64,10 @@ def release(calls: Calls, key: str, reset: bool) -> bool:
 def next_call(expected: list[Call], waiting: list[Call], taken: list[Call], concurrency: int | None) -> Call | None:
     """Return the call that is to start next, whose message may not have arrived, or None if one must end first.
 
-    A call that has been taken counts until it has ended or been handed back, even if its lock is free before.
+    A call that has been taken counts until it has ended or been handed back, even if its lock is free before. At a
+    concurrency of 0 it is for the lock to refuse the call, since it can tell when that changes.
     """
-    has_room = concurrency is None or len(taken) < concurrency
+    has_room = concurrency is None or len(taken) < max(concurrency, 1)
     return min([*waiting[:1], *expected[:1]], key=lambda call: call.place, default=None) if has_room else None
 
 

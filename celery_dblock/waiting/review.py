@@ -8,24 +8,23 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from celery_dblock.locks import alarms
+from celery_dblock.locks import alarms, steering
 from celery_dblock.locks.alarms import Alarm
-from celery_dblock.locks.records import change_lock
-from celery_dblock.policy import admit, lanes
+from celery_dblock.locks.needs import Needs
 from celery_dblock.policy.lanes import Advice
-from celery_dblock.policy.model import WAKES_LANES, Attempt, Limits, Parking, Wait
-from celery_dblock.policy.record import LockRecord
+from celery_dblock.policy.model import Limits, Wait
 from celery_dblock.stores.items import Item
 from celery_dblock.util.text import digest
-from celery_dblock.util.units import MILLISECOND, SECOND
-from celery_dblock.waiting import order
+from celery_dblock.util.units import SECOND
+from celery_dblock.waiting import asking, order
+from celery_dblock.waiting.asking import SOON
 from celery_dblock.waiting.calls import Calls
 from celery_dblock.waiting.model import Call, Lane, State, whole_broker
+from celery_dblock.waiting.needs import recalled
 
 OFFER = SECOND
 """How long a call that is offered to one worker is left to it, by another that has an idle slot."""
 
-_SOON = 10 * MILLISECOND
 _WINDOW = 16
 """How many calls are read beyond those that the worker has room for."""
 
@@ -77,7 +76,7 @@ class Outlook(NamedTuple):
 
 
 def digest_of(limits: Limits | None) -> str:
-    return digest(repr(limits and (limits.concurrency, limits.interval, limits.rate)))[:8]
+    return digest(repr(limits and (limits.concurrency, limits.interval, limits.rate, limits.definition)))[:8]
 
 
 def review(calls: Calls, lane: Lane, worker: Worker, rung: Sequence[Item] = (), alarm: Alarm | None = None) -> Outlook:
@@ -87,7 +86,9 @@ def review(calls: Calls, lane: Lane, worker: Worker, rung: Sequence[Item] = (), 
 
 class _Review:
     def __init__(self, calls: Calls, lane: Lane, worker: Worker, rung: Sequence[Item]) -> None:
-        self._calls, self._store, self._lane, self._worker, self._rung = calls, calls.store, lane, worker, rung
+        self._calls, self._store, self._lane, self._worker, self._rung = calls, calls.store, lane.home, worker, rung
+        self._listed_as = lane
+        """The name under which a lock has called the lane."""
         self._times: list[int] = []
         """When the lane needs another look. The earliest counts."""
         self._route = lane.route or alarms.ANY_WORKER
@@ -142,10 +143,9 @@ class _Review:
         self._times += [max(call.lapses_at, now + SECOND) for call in self._taken]
         waiting = self._waiting
         if self._lane.is_ordered and waiting:
-            limits = self._worker.limits_of(waiting[0].task)
-            first = order.next_call(self._expected, waiting, self._taken, limits.concurrency if limits else None)
+            first = order.next_call(self._expected, waiting, self._taken, self._concurrency_of(waiting[0]))
             waiting = waiting[:1] if first is waiting[0] else []
-            self._times += [max(call.expires or 0, now + _SOON) for call in self._expected[:1]]
+            self._times += [max(call.expires or 0, now + SOON) for call in self._expected[:1]]
         candidates = []
         for call in waiting:
             if call.expires and call.expires <= now:
@@ -156,6 +156,19 @@ class _Review:
                 candidates.append(call)
         return candidates
 
+    def _concurrency_of(self, call: Call) -> int | None:
+        if self._worker.limits_of(call.task) is None:
+            return None
+        if self._rung:
+            steering.read(self._store)  # An operator may have rung.
+        return (
+            steering.in_force(self._store, call.key, needs.limits).concurrency if (needs := self._needs_of(call)) else 1
+        )
+
+    def _needs_of(self, call: Call) -> Needs | None:
+        limits = self._worker.limits_of(call.task)
+        return limits and recalled(call, limits)
+
     def _end(self, call: Call, reason: str) -> None:
         """Only a worker of the call's own broker has its result backend."""
         self._times.append(self._now + SECOND)
@@ -164,8 +177,8 @@ class _Review:
 
     def _dispatch(self, outlook: Outlook, candidates: list[Call]) -> Outlook:
         if not candidates:
-            for key in self._lane.keys:
-                change_lock(self._store, key, lanes.leave, self._lane.name)
+            for lane in {self._lane, self._listed_as}:
+                asking.leave(self._store, lane)
             return outlook._replace(wait=Wait("order") if self._lane.is_ordered and self._waiting else None)
         self._first = first = candidates[0]
         self._route = first.route
@@ -173,21 +186,25 @@ class _Review:
             self._times.append(self._now)
             return outlook._replace(is_shared=self._lane.is_ordered, wait=Wait("order"))
         offered = [call for call in candidates if self._is_offered(call)]
-        advice, pause = self._ask_locks(first, has_offers=bool(offered))
-        could_start = [call for call in candidates if call not in offered][: max(advice.starts - len(offered), 0)]
+        advice, judged = self._ask_locks(first, has_offers=bool(offered))
+        affordable = self._affordable(candidates, advice.starts)
+        could_start = [call for call in affordable if call not in offered][: max(advice.starts - len(offered), 0)]
         if could_start and self._worker.is_throttling(first.task):
             could_start = []
             self._times.append(self._now + SECOND)
-        offered += [new for call in could_start[: self._room] if (new := self._offer(call))]
+        if judged != first and first not in (*offered, *could_start[: self._room]):
+            self._calls.change(first, judged._replace(may_drop=first.may_drop))
+        offers = (self._offer(call, judged if call is first else call) for call in could_start[: self._room])
+        offered += [new for new in offers if new]
         lacks_room = len(could_start) > self._room
         if lacks_room:
             self._times.append(self._now)
         elif offered or could_start:
             # Nobody says when an offered call has been admitted. Look less often the longer that takes.
             age = self._now - max((call.owned_at for call in offered), default=self._now)
-            self._times.append(self._now + min(max(age, _SOON), 2 * OFFER))
+            self._times.append(self._now + min(max(age, SOON), 2 * OFFER))
         if advice.wait:
-            self._times.append(self._now + pause)
+            self._times.append(self._now + advice.sleep)
         return outlook._replace(lacks_room=lacks_room, wait=advice.wait, is_shared=advice.is_shared)
 
     def _is_offered(self, call: Call) -> bool:
@@ -195,18 +212,32 @@ class _Review:
         length = OFFER if self._is_idle else call.ttl
         return self._worker.has(call) or (call.owner is not None and abs(self._now - call.owned_at) < length)
 
-    def _ask_locks(self, first: Call, has_offers: bool) -> tuple[Advice, int]:
-        """Return the advice of the lane's strictest lock, and how long to leave the lane if that is to wait."""
-        if (limits := self._worker.limits_of(first.task)) is None:
-            return Advice(len(self._waiting), None, False), 0
-        parking = Parking(self._lane.name, first.route, is_parked=True)
-        attempt = Attempt(limits, "defer", first.task_id, first.task_id, first.retries, parking=parking)
-        answers = [change_lock(self._store, key, _ask, attempt, has_offers) for key in self._lane.keys]
-        return min(answers, key=lambda answer: (answer[0].starts, -answer[1]))
+    def _ask_locks(self, first: Call, has_offers: bool) -> tuple[Advice, Call]:
+        """Also return the first call as it should now be stored."""
+        if self._worker.limits_of(first.task) is None:
+            return Advice(len(self._waiting), None), first
+        if (needs := self._needs_of(first)) is None:
+            return Advice(1, None), first
+        if self._lane.is_ordered and self._listed_as != Lane.of(needs.keys, None):
+            asking.leave(self._store, self._listed_as)
+        return asking.ask(self._store, first, needs, has_offers, self._now)
 
-    def _offer(self, call: Call) -> Call | None:
+    def _affordable(self, candidates: list[Call], starts: int) -> list[Call]:
+        """There is room for so many calls like the first. If a costlier one were refused, the next would pass it."""
+        if not (candidates[0].needs and (first := self._needs_of(candidates[0]))):
+            return candidates
+        left = {name: starts * amount for name, amount in _amounts(first).items()}
+        for count, call in enumerate(candidates):
+            if (needs := self._needs_of(call)) is None:
+                return candidates[:count]
+            left = {name: left.get(name, 0) - amount for name, amount in _amounts(needs).items()}
+            if min(left.values()) < 0:
+                return candidates[:count]
+        return candidates
+
+    def _offer(self, call: Call, judged: Call) -> Call | None:
         ttl = limits.ttl if (limits := self._worker.limits_of(call.task)) else self._store.settings.ttl
-        offered = call._replace(owner=os.urandom(8).hex(), owned_at=self._now, ttl=ttl)
+        offered = judged._replace(owner=os.urandom(8).hex(), owned_at=self._now, ttl=ttl)
         if not self._calls.change(call, offered):
             return None
         self._worker.offer(offered)
@@ -241,11 +272,5 @@ class _Review:
         return any(call.place not in before for call in (*self._waiting, *self._taken))
 
 
-def _ask(record: LockRecord, now: int, attempt: Attempt, has_offers: bool) -> tuple[Advice, int]:
-    refusal = admit.check_limits(record, now, attempt)
-    advice = lanes.advise(record, now, attempt, refusal, has_offers)
-    if refusal is None or refusal.reason != "held":
-        return advice, advice.wait.delay if advice.wait else 0
-    # A holder wakes the lane when it releases. Only one that dies, or is of an earlier release, must be watched.
-    wakes = all(holder.owner.endswith(WAKES_LANES) for holder in record.live_holders(now))
-    return advice, min(refusal.retry_after, attempt.limits.max_delay if wakes else SECOND // 2)
+def _amounts(needs: Needs) -> dict[tuple[str, str], int]:
+    return {(key, name): getattr(limits, name) for key, limits in needs.at_each_key for name in ("cost", "weight")}

@@ -4,8 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from celery_dblock.locks.status import LockStatus
+from celery_dblock.locks import steering
+from celery_dblock.locks.records import read_lock
+from celery_dblock.locks.status import LockStatus, status_of
+from celery_dblock.policy.inspection import UNSTEERED
 from celery_dblock.util.units import to_datetime
+from celery_dblock.waiting import census
+from celery_dblock.waiting.calls import Calls
 from celery_dblock.waiting.census import Backlog
 from celery_dblock.waiting.model import Call, time_of
 
@@ -34,6 +39,12 @@ class WaitingCall:
 
 def waiting_call(call: Call) -> WaitingCall:
     return WaitingCall(call.task_id, call.task, call.queue, to_datetime(time_of(call.place)))
+
+
+def status_of_key(calls: Calls, key: str) -> LockStatus:
+    snapshot = read_lock(calls.store, key, calls.store.steering)
+    status = status_of(key, snapshot, steering.in_force(calls.store, key, UNSTEERED))
+    return with_backlogs(status, census.of_key(calls, key))
 
 
 def with_backlogs(status: LockStatus, backlogs: Iterable[Backlog]) -> LockStatus:

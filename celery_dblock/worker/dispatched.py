@@ -55,8 +55,7 @@ class DispatchedMessage(Message):
     def stay(self, stay: Stay) -> None:
         """The call has not run."""
         self.has_stayed = True
-        notes = self.call.notes if stay.notes is None else stay.notes
-        self._settle(lambda: self._hand_back(notes=notes, not_before=stay.delay and self._calls.now() + stay.delay))
+        self._settle(lambda: self._hand_back(**stay.changes_to(self.call, self._calls.now())))
 
     def withdraw(self, reason: str, end: Callable[[Call, str], None]) -> None:
         """The call has been revoked or has expired here. It may have started elsewhere, and must then be left alone."""

@@ -31,6 +31,7 @@ from celery_dblock.waiting.review import digest_of, review
 from celery_dblock.worker.dispatched import DispatchedMessage
 from celery_dblock.worker.endings import Endings, log_damage
 from celery_dblock.worker.mailboxes import Job, Mailbox
+from celery_dblock.worker.offers import Offers
 from celery_dblock.worker.parker import Parker, Refused
 from celery_dblock.worker.sweep import PAGE, Sweep
 from celery_dblock.worker.wakeups import WakeupPipe
@@ -41,7 +42,6 @@ _WAIT_FOR_ROOM = 0.05
 _AFTER_FAILURE = 0.5
 _AFTER_DENIAL = 2.0
 _MOST_ALARMS_KNOWN = 1000
-_MOST_THROTTLED = 100
 
 
 class Consumer(Protocol):
@@ -87,7 +87,7 @@ class Dispatcher:
         self._due: dict[Lane, _Due] = {}
         """In the order in which they get the worker's room."""
         self._alarms: dict[Lane, Alarm | None] = {}
-        self._messages: dict[str, DispatchedMessage] = {}
+        self.offers = Offers(consumer.load)
         self._is_busy = False
         # These are jobs of their own, so that scheduling one cannot put off a step that has been asked for sooner.
         self._step_in_time, self._step_to_park = partial(self._step), partial(self._step)
@@ -126,9 +126,6 @@ class Dispatcher:
         """For work with the broker, the result backend or users' code, which must hold up no hand-over."""
         self._side_jobs.post(job)
 
-    def unstarted(self) -> list[DispatchedMessage]:
-        return [message for message in list(self._messages.values()) if not message.is_started]
-
     def stop(self) -> None:
         """Write what is left to write, for as long as one operation may take. Leases and alarms cover the rest."""
         alarms.dispatchers.pop(store := store_for(self._app), None)
@@ -150,28 +147,20 @@ class Dispatcher:
         return route in self._routes()
 
     def room(self) -> tuple[int, bool]:
-        """A worker that the broker keeps busy never has an idle slot. Parked calls then queue up with the others."""
-        slots, requests = self._consumer.load()
-        own = [message for message in self._messages.values() if not (message.is_settled or message.is_throttled)]
-        others = requests - sum(message.is_reserved for message in own)
-        if not self._consumer.queues():
-            return 0, False
-        if (idle := slots - others - len(own)) > 0:
-            return idle, True
-        return max(min(slots, others) - sum(not message.is_started for message in own), 0), False
+        return self.offers.room() if self._consumer.queues() else (0, False)
 
     def limits_of(self, task: str) -> Limits | None:
         return limits_of(self._app.tasks.get(task))
 
     def is_throttling(self, task: str) -> bool:
-        return sum(each.is_throttled and each.call.task == task for each in self._messages.values()) >= _MOST_THROTTLED
+        return self.offers.is_throttling(task)
 
     def has(self, call: Call) -> bool:
-        return call.id in self._messages
+        return self.offers.has(call)
 
     def offer(self, call: Call) -> None:
         if raw := self._calls.message_of(call):
-            self._messages[call.id] = message = DispatchedMessage(self._calls, call, raw, self._accept, self._settled)
+            self.offers.add(message := DispatchedMessage(self._calls, call, raw, self._accept, self._settled))
             self._consumer.feed(message)
         else:
             self._calls.finish([call])
@@ -295,8 +284,7 @@ class Dispatcher:
 
     def _settled(self, message: DispatchedMessage, write: Job) -> None:
         def chore() -> None:
-            if self._messages.get(message.call.id) is message:
-                del self._messages[message.call.id]
+            self.offers.remove(message)
             write()
             # A call that did not run would be refused again just as quickly.
             at = time.monotonic() + (_WAIT_FOR_ROOM / 5 if message.has_stayed else 0)

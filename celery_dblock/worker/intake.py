@@ -24,6 +24,8 @@ from celery_dblock.telemetry import metrics
 from celery_dblock.waiting import census
 from celery_dblock.waiting.calls import Calls, name_of, names_of_stamp
 from celery_dblock.waiting.messages import LARGEST, RawMessage
+from celery_dblock.waiting.model import Lane
+from celery_dblock.waiting.needs import noted
 from celery_dblock.worker import patches
 from celery_dblock.worker.bootstep import place_to_wait
 from celery_dblock.worker.dispatched import DispatchedMessage
@@ -85,7 +87,7 @@ class Intake(bootsteps.StartStopStep):
         if self._handle:
             self._handle = None
             self.connection += 1
-        for message in self.dispatcher.unstarted() if self.dispatcher else ():
+        for message in self.dispatcher.offers.unstarted() if self.dispatcher else ():
             message.forget()
 
     def shutdown(self, consumer: Any) -> None:
@@ -216,13 +218,18 @@ class Intake(bootsteps.StartStopStep):
         is_simple = options.on_conflict == "defer" and not (
             options.limits.debounce or request.request_dict.get("retries")
         )
-        may_wait = is_simple and bool(parker.backlogs)
+        # Only the task's process may call its functions, and find that its work is done or that it can never fit.
+        may_wait = is_simple and bool(parker.backlogs) and not (options.needs.has_functions or options.limits.done_for)
         if not (options.is_ordered or may_wait) or delivery.fingerprint or not _is_new(request):
             return None
         # If the key cannot be made, the task's process fails the call.
         with contextlib.suppress(Exception):
-            lane = lane_of(request.task, options.keys(request.args, request.kwargs), delivery.route)
-            return Park(lane, None, {}) if lane.is_ordered or parker.backlogs.has_calls(lane) else None
+            if options.needs.has_functions:
+                return Park(Lane((options.keys(request.args, request.kwargs),), None), None, {})
+            needs = options.needs(request.args, request.kwargs)
+            lane = lane_of(request.task, needs.keys, delivery.route).home
+            if lane.is_ordered or parker.backlogs.has_calls(lane):
+                return Park(lane, None, {}, noted(needs, options.limits.definition))
         return None
 
     def _backlogs(self) -> list[tuple[str, int, float]]:

@@ -28,6 +28,7 @@ from celery_dblock.waiting import order
 from celery_dblock.waiting.calls import Arrival, Calls, name_of, names_of_stamp
 from celery_dblock.waiting.messages import LARGEST, RawMessage
 from celery_dblock.waiting.model import Call, Lane, State, new_place
+from celery_dblock.waiting.needs import as_noted
 from celery_dblock.worker.backlogs import Backlog, Backlogs
 
 _BATCH = 25
@@ -179,6 +180,9 @@ class Parker:
             names=tuple(names),
             notes={name: value for name, value in refused.park.notes.items() if value and name != "turn"},
             has_marks=bool(options.unique or options.limits.debounce or options.on_conflict == "coalesce"),
+            judged_at=calls.now(),
+            may_drop=bool(refused.park.wait and refused.park.wait.may_drop_later),
+            **refused.park.needs or {},
         )
         return Arrival(call, raw, _fingerprint_of(refused)), expected
 
@@ -218,12 +222,14 @@ class Parker:
                 backlog.note_count(calls.store.collections.count(calls.in_lane(State.WAITING, lane)))
         for from_the_end, (refused, call) in zip(range(len(own), 0, -1), own, strict=True):
             if refused.park.wait or not self._around.has(call):
-                delay = backlog.delay(options_of(refused.request.task).limits, from_the_end)
-                self._send_deferred(refused.request, lane, refused.park.wait or backlog.wait, delay)
+                wait, limits = refused.park.wait or backlog.wait, options_of(refused.request.task).limits
+                if needs := as_noted(call, limits):
+                    limits = dict(needs.others).get(str(wait.key), needs.limits)
+                self._send_deferred(refused.request, call.key, wait, backlog.delay(limits, from_the_end))
 
-    def _send_deferred(self, request: Any, lane: Lane, wait: Wait, delay: float) -> None:
+    def _send_deferred(self, request: Any, key: str, wait: Wait, delay: float) -> None:
         def send() -> None:
-            event = deferral.announce(request.task, str(request.id), lane.keys[0], wait, delay)
+            event = deferral.announce(request.task, str(request.id), key, wait, delay)
             if request.eventer and request.eventer.enabled:
                 self._around.on_consumer(lambda: request.send_event(event.kind, **event.fields))
 

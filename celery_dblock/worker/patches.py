@@ -59,7 +59,10 @@ def _lock_if_annotated(cls: type[CeleryTask]) -> None:
     if any(name.startswith("lock_") and not hasattr(super(cls, cls), name) for name in annotated):
         from celery_dblock.tasks import base, wrapping
 
-        throttles = annotated.get("lock_rate") or annotated.get("lock_concurrency", 1) != 1
+        throttles = (
+            annotated.get("lock_rate")
+            or annotated.get("lock_concurrency", None if "lock_limits" in annotated else 1) != 1
+        )
         cls.__bases__ = (base.ThrottledTask if throttles else base.SingletonTask, *cls.__bases__)
         wrapping.wrap(cls)
 

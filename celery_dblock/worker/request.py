@@ -12,8 +12,8 @@ from celery.concurrency import prefork
 from celery.exceptions import Ignore, TaskRevokedError
 from celery.worker.request import Request
 
-from celery_dblock.locks.acquisition import HOST
 from celery_dblock.locks.records import change_later
+from celery_dblock.locks.reservation import HOST
 from celery_dblock.policy import concurrency, marks
 from celery_dblock.stores.connect import store_for
 from celery_dblock.tasks import CeleryTask, canvas, ending, headers, ordering
@@ -83,14 +83,17 @@ def on_revoked(sender: CeleryTask, request: Context, expired: bool, **_: object)
 def _release_when_exited(request: LockReleasingRequest) -> None:
     """Celery may call its hooks while the child is still running the task. The lock must last until it has exited."""
     pid, task = int(request.worker_pid or 0), request.task
-    if not (pid and request.has_child) or (key := _key(task, request)) is None:
+    if not (pid and request.has_child) or not (keys := _keys(task, request)):
         return
     give_up = time.monotonic() + _EXIT_TIMEOUT
 
     def release_if_exited() -> NativeEvent | None:
         if _has_exited(pid):
-            holder = (str(request.id), HOST, pid, headers.leaves_trace(task, options_of(task)), task.acks_late)
-            return change_later(store_for(task.app), key, concurrency.release_dead_process, *holder)
+            store, holder = store_for(task.app), (str(request.id), HOST, pid)
+            for key in keys[1:]:
+                change_later(store, key, concurrency.release_dead_process, *holder)
+            leaves_trace = headers.leaves_trace(task, options_of(task))
+            return change_later(store, keys[0], concurrency.release_dead_process, *holder, leaves_trace, task.acks_late)
         if time.monotonic() < give_up:
             background_jobs.schedule(release_if_exited, time.monotonic() + 0.05)
         return None
@@ -113,12 +116,12 @@ def _has_exited(pid: int) -> bool:
 
 
 def _remove_marks(task: CeleryTask, request: Request | Context) -> None:
-    if (key := _key(task, request)) is not None:
+    for key in _keys(task, request)[:1]:
         change_later(store_for(task.app), key, marks.remove, str(request.id))
 
 
-def _key(task: CeleryTask, request: Request | Context) -> str | None:
-    """Return None for a plain task, and for a call whose key cannot be made. Neither has taken a lock."""
+def _keys(task: CeleryTask, request: Request | Context) -> list[str]:
+    """There are none for a plain task, or for a call whose keys cannot be made. Neither has taken a lock."""
     with contextlib.suppress(Exception):
-        return options_of(task).keys(request.args or (), request.kwargs or {}) if locking_class(task) else None
-    return None
+        return options_of(task).needs.keys(request.args or (), request.kwargs or {}) if locking_class(task) else []
+    return []

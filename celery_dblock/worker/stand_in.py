@@ -7,22 +7,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from celery import signals, uuid
-from celery.exceptions import TaskRevokedError
+from celery.exceptions import Ignore, TaskRevokedError
 from celery.result import EagerResult
 
 from celery_dblock.errors import LockBusy
-from celery_dblock.locks.records import change_lock, read_lock
-from celery_dblock.policy import admit
-from celery_dblock.policy.model import Attempt, Limits, Owner, Parking, Wait
+from celery_dblock.policy.model import Limits, Wait
 from celery_dblock.stores.connect import store_for
 from celery_dblock.tasks import Args, CeleryTask, Kwargs, deferral, ending, parking
-from celery_dblock.tasks.delivery import Delivery, with_delivery
+from celery_dblock.tasks.delivery import Delivery, Hold, Park, Stay, with_delivery
 from celery_dblock.tasks.headers import NOTES
 from celery_dblock.tasks.options import options_of
 from celery_dblock.util.units import SECOND
 from celery_dblock.waiting.calls import Arrival, Calls
 from celery_dblock.waiting.messages import RawMessage
 from celery_dblock.waiting.model import Call, Lane, State, new_place, route_of
+from celery_dblock.waiting.needs import noted
 from celery_dblock.waiting.review import review
 
 _QUEUE = "test"
@@ -58,13 +57,18 @@ class SentCall:
         return self._result.get()
 
 
-@dataclass(frozen=True)
-class _Parked:
+@dataclass
+class _Sent:
     sent: SentCall
     task: CeleryTask
     args: Args
     kwargs: Kwargs
-    call: Call
+    lane: Lane | None = None
+    retries: int = 0
+
+    @property
+    def calls(self) -> Calls:
+        return Calls(store_for(self.task.app))
 
 
 class StandInWorker:
@@ -73,68 +77,127 @@ class StandInWorker:
     route = route_of("fixture", _QUEUE)
 
     def __init__(self) -> None:
-        self._parked: dict[str, _Parked] = {}
+        self._parked: dict[str, _Sent] = {}
         self._offered: deque[Call] = deque()
         self._last_place = 0
+        self._is_only_looking = False
 
     def send(self, task: CeleryTask, args: Args, kwargs: Kwargs) -> SentCall:
-        sent, options, calls = SentCall(), options_of(task), Calls(store_for(task.app))
-        lane = parking.lane_of(task, key := options.keys(args, kwargs), self.route)
-        attempt = Attempt(options.limits, options.on_conflict, sent.id, sent.id, parking=Parking(lane.name, self.route))
-        # Try the decision on a copy of the record. A call that need not wait is left to `apply` to admit or drop.
-        wait = admit.decide(*read_lock(calls.store, key), attempt, owner := Owner(sent.id, "", 0))
-        if not isinstance(wait, Wait):
-            sent._result = task.apply(tuple(args), dict(kwargs), task_id=sent.id)
-            return sent
-        change_lock(calls.store, key, admit.decide, attempt, owner)
-        self._last_place = max(self._last_place + 1, now := calls.now())
-        call = Call(State.WAITING, lane, new_place(self._last_place), sent.id, task.name, _QUEUE, self.route)
-        call = call._replace(has_marks=True, not_before=0 if wait.is_for_a_limit else now + wait.delay)
-        calls.park([Arrival(call, RawMessage(b"[[], {}, {}]", "application/json", "utf-8", {}, {}, "", ""), call.id)])
-        ending.pin_marks(calls, call)
-        self._parked[sent.id], sent.has_waited = _Parked(sent, task, args, kwargs, call), True
-        deferral.announce(task, sent.id, key, wait, wait.delay / SECOND)
+        own = _Sent(sent := SentCall(), task, args, kwargs)
+        self._let_wait(own, self._apply(own, None))
+        sent.has_waited = sent.id in self._parked
         return sent
 
     def run_due_calls(self) -> int | None:
         """Run the calls that can start now, and return when the next may."""
         while True:
-            lanes = {parked.call.lane: parked.task for parked in self._parked.values()}
-            times = [due for lane, task in lanes.items() if (due := self._review(lane, task)) is not None]
+            lanes = {own.lane: own for own in self._parked.values() if own.lane}
+            times = [due for lane, own in lanes.items() if (due := self._review(lane, own.calls)) is not None]
             if not self._offered:
                 return min(times, default=None)
-            while self._offered:
-                self._run(self._offered.popleft())
+            self._run_offered()
 
-    def _review(self, lane: Lane, task: CeleryTask) -> int | None:
-        calls = Calls(store_for(task.app))
+    def _let_wait(self, own: _Sent, answer: Park | Stay | Hold | None) -> None:
+        if isinstance(answer, Hold):
+            options = options_of(own.task)
+            needs, notes = options.needs(own.args, own.kwargs), json.loads(answer.headers[NOTES])
+            lane = parking.lane_of(own.task, needs.keys, self.route).home
+            self._park(own, Park(lane, None, notes, noted(needs, options.limits.definition)), answer.delay)
+        elif isinstance(answer, Park):
+            call = self._park(own, answer)
+            # An ordered call is always parked, and may well be the next.
+            wait = answer.wait or self._run_lane(own) or Wait("order")
+            if own.sent.id in self._parked:
+                deferral.announce(own.task, own.sent.id, call.key, wait, wait.delay / SECOND)
+
+    def _park(self, own: _Sent, park: Park, delay: float = 0) -> Call:
+        self._last_place = max(self._last_place + 1, now := own.calls.now())
+        call = Call(
+            *(State.WAITING, park.lane, new_place(self._last_place), own.sent.id, own.task.name, _QUEUE, self.route),
+            retries=own.retries,
+            notes=park.notes,
+            has_marks=True,
+            not_before=now + round(delay * SECOND),
+            judged_at=now,
+            may_drop=bool(park.wait and park.wait.may_drop_later),
+            **park.needs or {},
+        )
+        own.calls.park([Arrival(call, RawMessage(b"[[], {}, {}]", "application/json", "utf-8", {}, {}, "", ""), "")])
+        ending.pin_marks(own.calls, call)
+        self._parked[own.sent.id], own.lane = own, park.lane
+        if park.wait:
+            self._look_at(park.lane, own.calls)
+        return call
+
+    def _look_at(self, lane: Lane, calls: Calls) -> None:
+        """Have a lane take or leave its place at its locks, and run nothing."""
+        self._is_only_looking = True
+        try:
+            review(calls, lane, self)
+        finally:
+            self._is_only_looking = False
+
+    def _run_lane(self, own: _Sent) -> Wait | None:
+        wait = own.lane and review(own.calls, own.lane, self).wait
+        self._run_offered()
+        return wait
+
+    def _review(self, lane: Lane, calls: Calls) -> int | None:
         outlook = review(calls, lane, self)
-        for parked in [] if outlook.waiting else [each for each in self._parked.values() if each.call.lane == lane]:
+        for own in [] if outlook.waiting else [each for each in self._parked.values() if each.lane == lane]:
             # It has been purged or requeued.
-            self._parked.pop(parked.sent.id).sent._result = EagerResult(parked.sent.id, TaskRevokedError(), "REVOKED")
+            self._parked.pop(own.sent.id).sent._result = EagerResult(own.sent.id, TaskRevokedError(), "REVOKED")
         if outlook.again_in is not None:
             return calls.now() + outlook.again_in
         return outlook.alarm.due if outlook.alarm else None
 
-    def _run(self, call: Call) -> None:
-        parked = self._parked.pop(call.task_id)
-        delivery = Delivery(_QUEUE, route=self.route, call=call, offered_at=time.monotonic())
+    def _run_offered(self) -> None:
+        while self._offered:
+            call = self._offered.popleft()
+            answer = self._apply(own := self._parked.pop(call.task_id), call)
+            if isinstance(answer, Stay):
+                self._parked[call.task_id] = own
+                own.calls.hand_back(call, str(call.owner), **answer.changes_to(call, own.calls.now()))
+                continue
+            ending.unpin_marks(own.calls, call)
+            own.calls.finish([call])
+            self._look_at(call.lane, own.calls)
+            self._let_wait(own, answer)
+
+    def _apply(self, own: _Sent, call: Call | None) -> Park | Stay | Hold | None:
+        """Run an attempt as a worker's pool would. Returns what it asks of the worker, or None if the call is over."""
+        # This is a queue that takes no message back, so a call that would wait in the broker is left to this worker.
+        delivery = Delivery(_QUEUE, route=self.route, can_return=False, call=call, offered_at=time.monotonic())
+
+        deliveries = [delivery]
 
         def attach_delivery(task: CeleryTask, task_id: str, **_: object) -> None:
-            if task_id == call.task_id:
-                task.request.update(delivery_info=with_delivery(dict(task.request.delivery_info or {}), delivery))
+            """Celery runs an eager call's retry at once. That is a new delivery, unless it keeps an ordered place."""
+            if task_id == own.sent.id and (deliveries or not options_of(own.task).is_ordered):
+                own.retries, attached = (
+                    task.request.retries,
+                    deliveries.pop() if deliveries else delivery._replace(call=None),
+                )
+                task.request.update(delivery_info=with_delivery(dict(task.request.delivery_info or {}), attached))
 
-        (calls := Calls(store_for(parked.task.app))).finish([call])
         signals.task_prerun.connect(attach_delivery)
         try:
-            own = {NOTES: json.dumps({"noted": True})}
-            parked.sent._result = parked.task.apply(
-                tuple(parked.args), dict(parked.kwargs), task_id=call.task_id, headers=own
+            notes = {NOTES: json.dumps(call.notes)} if call else {}
+            result = own.task.apply(
+                tuple(own.args), dict(own.kwargs), task_id=own.sent.id, headers=notes, retries=own.retries
             )
+        except BaseException:
+            # The app propagates the errors of eager calls.
+            if call:
+                own.calls.finish([call])
+            raise
         finally:
             signals.task_prerun.disconnect(attach_delivery)
-            ending.unpin_marks(calls, call)
-        review(calls, call.lane, self)
+        answer = result.result.args[0] if isinstance(result.result, Ignore) and result.result.args else None
+        if isinstance(answer, Park | Stay | Hold):
+            return answer
+        own.sent._result = result
+        return None
 
     # For `review`.
 
@@ -142,7 +205,7 @@ class StandInWorker:
         return route == self.route
 
     def room(self) -> tuple[int, bool]:
-        return int(not self._offered), True
+        return int(not (self._offered or self._is_only_looking)), True
 
     def limits_of(self, task: str) -> Limits | None:
         return next((options_of(each.task).limits for each in self._parked.values() if each.task.name == task), None)

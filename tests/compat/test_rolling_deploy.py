@@ -6,8 +6,11 @@ import signal
 
 import pytest
 
-from celery_dblock import Locks, TaskDropped, lock
-from celery_dblock.util.units import SECOND
+from celery_dblock import Limit, Locks, TaskDropped, lock
+from celery_dblock.locks.records import change_lock
+from celery_dblock.policy import done
+from celery_dblock.stores.connect import store_for
+from celery_dblock.util.units import DAY, SECOND
 from tests.compat.released import python_path
 from tests.support.beats import FAULTS, assert_each_slot_runs_once, every, inject
 from tests.support.processes import wait_for
@@ -26,6 +29,7 @@ SOURCE = (
     + job("waiting", lock_key="key", lock_on_conflict="defer")
     + job("unique", lock_unique=True, **BY_KEY)
     + job("debounced", lock_debounce=600, **BY_KEY)
+    + job("pooled", lock_concurrency=3, **BY_KEY)
     + job("paced", "ThrottledTask", lock_rate="5/s", lock_key="key")
     + """
 @app.task(name="send", shared=False)
@@ -88,6 +92,24 @@ def test_a_lock_that_one_release_holds_and_renews_stops_the_other(p, key, one, o
 def test_an_interval_that_one_release_began_stops_the_other(p, key, one, other):
     p.spaced.apply_async([key], queue=one).get(timeout=60)
     assert reason_for_dropping(p.spaced.apply_async([key], queue=other)) == "interval"
+
+
+def test_the_first_release_counts_a_weighted_holder_rightly(p, key):
+    with lock(Limit(f"pooled:{key}", concurrency=3, cost=2), app=p.app):
+        running = hold(p, p.pooled, key, "old")
+        assert reason_for_dropping(p.pooled.apply_async([key], queue="old")) == "held"
+        assert len(p.pooled.lock_status(key).holders) == 2
+        p.journal.open(key)
+        running.get(timeout=60)
+    assert p.pooled.lock_status(key).holders == []
+
+
+def test_the_first_release_does_not_shorten_the_memory_of_a_success(p, key):
+    store = store_for(p.app)
+    change_lock(store, f"mutex:{key}", done.note_success, "id", 62 * DAY)
+    p.mutex.apply_async([key], queue="old").get(timeout=60)
+    (data, now), record = store.update(f"lock:mutex:{key}", lambda *seen: (seen, None, 0))
+    assert record.expires == data["done"][0] > now + 61 * DAY
 
 
 def test_both_releases_keep_to_one_rate(p, key):

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from celery_dblock import LeaseLost, LockBusy, StoreUnavailable, lock
 from celery_dblock.control.locks import Locks
-from celery_dblock.locks import acquisition
+from celery_dblock.locks import acquisition, reservation
 from celery_dblock.locks.records import change_later
 from celery_dblock.policy import inspection
 from celery_dblock.policy.model import Attempt, Limits
@@ -155,7 +155,7 @@ def test_failed_releases_that_pile_up_cost_no_lease_and_few_connections(servers,
 
 def test_a_call_that_never_got_a_connection_leaves_nothing_to_tidy(make_app, monkeypatch):
     app, tidied = make_app(f"redis://127.0.0.1:{free_port()}", dblock_timeout=0.1), []
-    monkeypatch.setattr(acquisition, "change_later", lambda *arguments: tidied.append(arguments))
+    monkeypatch.setattr(reservation, "change_later", lambda *arguments: tidied.append(arguments))
     answer = acquisition.acquire(store_for(app), "key", Attempt(Limits(), "drop", "call"), None)
     assert isinstance(answer, StoreUnavailable)
     assert tidied == []

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from celery_dblock import LockBusy, SingletonTask
+from celery_dblock import Limit, LockBusy, Locks, SingletonTask, ThrottledTask
+from celery_dblock.locks import joint, steering
 from celery_dblock.stores import store as store_module
 from celery_dblock.stores.connect import store_for
 from celery_dblock.util.units import MINUTE
@@ -38,6 +39,27 @@ def test_a_run_takes_two_round_trips_on_redis_and_three_on_sql(wired, options):
     task = as_task(app, lambda key: key, name="task", base=SingletonTask, **options)
     for key in [1, 2] if "lock_interval" in options else [1, 1, 2]:
         assert len(trips(link, lambda: task(key))) == budget  # noqa: B023
+
+
+def test_pauses_and_overrides_add_none_even_when_each_call_checks_for_them(wired, monkeypatch):
+    link, app, budget = wired
+    monkeypatch.setattr(steering, "_TRUST_FOR", 0)
+    task = as_task(app, lambda key: key, name="task", base=SingletonTask)
+    Locks(app).override("task:*", concurrency=2)
+    Locks(app).pause("other")
+    task("to read the change")
+    for key in [1, 1, 2]:
+        assert len(trips(link, lambda: task(key))) == budget  # noqa: B023
+
+
+def test_each_of_several_limits_costs_what_one_does(wired, monkeypatch):
+    link, app, budget = wired
+    monkeypatch.setattr(joint, "_refused_at", {})
+    monkeypatch.setattr(steering, "_TRUST_FOR", 0)
+    task = as_task(
+        app, lambda: None, name="task", base=ThrottledTask, lock_limits=[Limit(name, rate="9/m") for name in "abc"]
+    )
+    assert [len(trips(link, task)) for _ in range(2)] == [3 * budget] * 2
 
 
 def test_a_dropped_call_costs_one_trip_and_no_write(wired, make_app):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from celery_dblock.policy import admit, lanes, marks
+from celery_dblock.policy import admit, lanes, marks, waiters
 from celery_dblock.policy.model import Drop, Limits, Parking, Run, Wait
 from celery_dblock.util.units import DAY, HOUR, MINUTE, SECOND, Rate
 from tests.support.one_key import Key
@@ -19,7 +19,9 @@ def from_lane(key, lane, lateness=0):
 def advice(key, lane, has_offers=False):
     def ask(record, now):
         attempt = from_lane(key, lane)
-        return lanes.advise(record, now, attempt, admit.check_limits(record, now, attempt), has_offers)
+        advice = lanes.advise(record, now, attempt, admit.check_limits(record, now, attempt))
+        lanes.enrol(record, now, attempt, advice.wait, has_offers, reserves=False)
+        return advice
 
     return key.apply(ask)
 
@@ -49,7 +51,7 @@ def test_a_newcomer_never_passes_its_own_lane_however_long_that_has_had_no_worke
     key = waiting_for_a_mutex("a")
     key.now += 10 * HOUR
     assert isinstance(key.admit(newcomer(key, "a")), Wait)
-    key.apply(lanes.leave, "a")
+    key.apply(waiters.leave, "a")
     assert isinstance(key.admit(newcomer(key, "a")), Run)
 
 
@@ -76,7 +78,7 @@ def test_a_lane_that_misses_its_turn_holds_up_the_others_once_and_keeps_its_plac
     assert advice(key, "b").starts == 0
     key.now += lanes.TURN
     for _ in range(3):
-        assert advice(key, "b") == (1, None, False)
+        assert advice(key, "b")[:3] == (1, None, False)
         key.release(key.admit(from_lane(key, "b")))
     run = key.admit(from_lane(key, "b"))
     assert advice(key, "absent").wait.reason == "held"

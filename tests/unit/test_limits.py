@@ -13,7 +13,7 @@ from celery_dblock.util.units import HOUR, MILLISECOND, MINUTE, SECOND, Rate
 from tests.support.one_key import Key
 
 limits = st.builds(
-    Limits,
+    lambda **fields: Limits(**fields),
     concurrency=st.none() | st.integers(1, 4),
     interval=st.none() | st.integers(1, 3 * SECOND),
     rate=st.none() | st.builds(Rate, st.integers(1, 8), st.integers(SECOND, 5 * SECOND)),

@@ -162,7 +162,7 @@ def test_long_lanes_are_counted_without_being_read(app, monkeypatch):
     reads, read = [], store_for(app).collections.read
     monkeypatch.setattr(store_for(app).collections, "read", lambda *ranges: reads.append(ranges) or read(*ranges))
     assert sorted(each.waiting for each in census.of_key(Calls(store_for(app)), "key")) == [3, 200, 450]
-    assert len(reads) <= 3
+    assert len(reads) <= 4
     assert Locks(app).status("key").oldest_waiting.timestamp() == pytest.approx((NOW - 450) / SECOND, abs=1e-5)
 
 

@@ -1,13 +1,15 @@
-"""A state machine over the protocol of waiting. No call may be lost, run twice or stranded.
+"""A state machine over the protocol of waiting. No call may be lost, run twice or stranded, and no limit exceeded.
 
 Senders, dispatchers and tasks are greenlets that run the real code, and stop before each operation on the store.
-Hypothesis chooses who goes on, whose reply is lost, which worker dies there, and when time passes.
+Hypothesis chooses who goes on, whose reply is lost, which worker dies there, when time passes, and when an operator
+steers a lock.
 """
 
 import contextlib
 import random
 import time
 from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -19,17 +21,18 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from hypothesis.stateful import run_state_machine_as_test as run_machine
 
-from celery_dblock import ThrottledTask
-from celery_dblock.locks import alarms, renewal
+from celery_dblock import Limit, Locks, ThrottledTask
+from celery_dblock.locks import alarms, renewal, settlement
 from celery_dblock.locks.alarms import Alarm
 from celery_dblock.locks.records import change_lock
 from celery_dblock.locks.renewal import LeaseKeeper
+from celery_dblock.policy import concurrency, pauses, waiters
 from celery_dblock.policy.model import Outcome, Wait
 from celery_dblock.settings import read_settings
 from celery_dblock.stores.crowding import LostRace
 from celery_dblock.stores.store import Store
 from celery_dblock.tasks import ending, headers, parking
-from celery_dblock.tasks.delivery import Delivery, Park, with_delivery
+from celery_dblock.tasks.delivery import Delivery, Park, Stay, with_delivery
 from celery_dblock.tasks.options import options_of
 from celery_dblock.testing import _StoppedClockBackend
 from celery_dblock.util.units import SECOND
@@ -42,7 +45,13 @@ from tests.support.racing import app_on, as_task
 TTL = 10
 ROUTES = [route_of("broker", queue) for queue in "ab"]
 ORDERED_LANE = Lane(("job",), None)
-OPERATIONS = ("read", "swap", "add_items", "replace_item", "remove_items", "read_items")
+OPERATIONS = ("read", "read_if", "swap", "swap_if", "page", "add_items", "replace_item", "remove_items", "read_items")
+
+# Each call has a number. The two tasks list their limits in opposite orders, and their calls make several lanes.
+SLOTS = Limit("slots", concurrency=lambda number: 3, cost=lambda number: 1 + number % 3)
+TOKENS = Limit("tokens", rate="6/5s", cost=lambda number: 1 + number % 4)
+TENANT = Limit("tenant", key=lambda number: number % 4, concurrency=1)
+SHARED = [SLOTS, TOKENS, TENANT]
 
 
 class Actor(greenlet):
@@ -96,7 +105,7 @@ class Worker:
         return 2 - len(self.offered), True
 
     def limits_of(self, task):
-        return options_of(self.machine.task).limits
+        return options_of(self.machine.app.tasks[task]).limits
 
     def is_throttling(self, task):
         return False
@@ -124,19 +133,31 @@ class Protocol(RuleBasedStateMachine):
         self.stack, self.actors, self.broker, self.sent = contextlib.ExitStack(), [], [], []
         self.starts, self.ended, self.cut_short = [], set(), Counter()
         self.stack.enter_context(mock.patch.object(renewal, "change_later", self.change_later))
-        self.stack.enter_context(mock.patch("celery_dblock.locks.acquisition.change_later"))
+        self.stack.enter_context(mock.patch("celery_dblock.locks.reservation.change_later"))
+        self.stack.enter_context(mock.patch.object(waiters, "LISTED", 2))
+        # Random ids decide the order of alarms and places, and Hypothesis must be able to repeat a run.
+        self.stack.enter_context(mock.patch("os.urandom", random.Random(0).randbytes))
+        self.running, self.spent, self.backed_off = [], [], set()
 
     @initialize(
-        limits=st.sampled_from([{"lock_concurrency": 1}, {"lock_concurrency": 2}, {"lock_rate": "2/5s"}]),
+        limits=st.sampled_from([{"lock_concurrency": 1}, {"lock_concurrency": 2}, {"lock_rate": "2/5s"}, {}]),
+        is_shared=st.booleans(),
         acks_late=st.booleans(),
         is_ordered=st.booleans(),
     )
-    def begin(self, limits, acks_late, is_ordered):
+    def begin(self, limits, is_shared, acks_late, is_ordered):
         app = self.stack.enter_context(app_on("memory://", dblock_ttl=TTL))
         self.store = SteppedStore(_StoppedClockBackend(), read_settings(app))
+        self.store.backend.time = 1_900_000_000 * SECOND
         vars(app)["_dblock_store"], self.calls = (None, self.store), Calls(self.store)
-        options = {"lock_key": [], "acks_late": acks_late, "lock_ordered": is_ordered, **limits}
-        self.task = app.tasks[as_task(app, lambda: None, name="job", base=ThrottledTask, **options).name]
+        options = {"acks_late": acks_late, **limits} | ({"lock_key": []} if limits or is_ordered else {})
+        options |= {"base": ThrottledTask, "lock_ordered": is_ordered} | (
+            {"lock_name": "job"} if "lock_key" in options else {}
+        )
+        self.is_shared = is_shared or not limits
+        for name, listed in {"job": SHARED, "other": SHARED[::-1]}.items():
+            as_task(app, lambda number: None, name=name, lock_limits=listed if self.is_shared else [], **options)
+        self.app, self.task = app, app.tasks["job"]
         self.workers = [Worker(self, ROUTES), Worker(self, ROUTES[:1])]
         self.send(ROUTES[0], 4)
 
@@ -149,21 +170,45 @@ class Protocol(RuleBasedStateMachine):
         if not getcurrent().is_dead:
             self.spawn(getcurrent().worker, lambda: change_lock(*arguments))
 
+    def task_of(self, task_id):
+        return self.app.tasks["other" if int(task_id, 16) % 2 else "job"]
+
     def admit(self, task_id, delivery):
-        self.task.push_request(id=task_id, delivery_info=with_delivery({"routing_key": "a"}, delivery))
+        """Return the keeper of the call's locks, or what its process would ask of its worker."""
+        task = self.task_of(task_id)
+        task.push_request(id=task_id, delivery_info=with_delivery({"routing_key": "a"}, delivery))
         try:
-            attempt = headers.attempt_of(self.task, self.task.request, options_of(self.task), {})
-            attempt = attempt._replace(parking=parking.parking_of(self.task, "job", {}), waits_in_broker=False)
-            return parking.admit(self.task, "job", attempt, {})
+            needs = options_of(task).needs([int(task_id, 16)], {})
+            attempt = headers.attempt_of(task, task.request, options_of(task), needs, {})
+            attempt = parking.with_parking(task, needs.key, attempt, {})
+            if isinstance(answer := parking.admit(task, needs.key, attempt, {}), Wait):
+                parking.wait_in_store(task, needs.key, attempt, answer, {})
+            return answer
         except Ignore as ignored:
             return ignored.args[0] if ignored.args else None
         finally:
-            self.task.pop_request()
+            task.pop_request()
 
-    def run(self, task_id, keeper):
+    def run(self, task_id, keeper, may_back_off=False):
+        """Returns False if the run has backed off. Every third call does so once, and every second settles its cost."""
+        number = int(task_id, 16)
         self.starts.append(task_id)
-        pause()
-        keeper.release(Outcome.RESULT)
+        self.running.append(getcurrent())
+        getcurrent().number = number
+        if self.is_shared:
+            self.spent.append(spent := [keeper.at("tokens").holder.token, TOKENS.cost(number)])
+        self.no_shared_limit_is_exceeded()
+        for _ in range(1 + 4 * self.is_shared):
+            pause()
+        if self.is_shared and number % 2:
+            spent[1] = 1
+            settlement.settle_rate(keeper.at("tokens"), 1)
+        if backs_off := may_back_off and number % 3 == 0 and task_id not in self.backed_off:
+            self.backed_off.add(task_id)
+            change_lock(self.store, keeper.key, pauses.back_off, 2 * SECOND)
+        self.running.remove(getcurrent())
+        keeper.release(Outcome.UNFINISHED if backs_off else Outcome.SUCCESS)
+        return not backs_off
 
     @contextlib.contextmanager
     def at_work_on(self, task_id):
@@ -180,13 +225,13 @@ class Protocol(RuleBasedStateMachine):
                 if not self.task.acks_late:
                     worker.unacknowledged.remove(message)
                 self.run(task_id, answer)
-        elif isinstance(answer, Wait) and not answer.is_for_a_limit:
+        elif isinstance(answer, Wait):
             self.broker.append(message)
-        elif isinstance(answer, Wait | Park):
-            lane = parking.lane_of(self.task, "job", route)
-            if not (expected := place and order.expected_at(self.calls, lane, place)):
+        elif isinstance(answer, Park):
+            if not (expected := place and order.expected_at(self.calls, answer.lane, place)):
                 place = new_place(self.calls.now())
-            call = Call(State.WAITING, lane, place, task_id, "job", "a", route)
+            call = Call(State.WAITING, answer.lane, place, task_id, self.task_of(task_id).name, "a", route)
+            call = call._replace(judged_at=self.calls.now(), **answer.needs)
             self.calls.park([Arrival(call, RawMessage(b"", None, None, {}, {}, None, None), task_id)])
             self.calls.finish([expected] if expected else [])
         if message in worker.unacknowledged:
@@ -195,11 +240,11 @@ class Protocol(RuleBasedStateMachine):
     def run_parked(self, worker, call):
         with self.at_work_on(call.task_id):
             answer = self.admit(call.task_id, Delivery("a", route=call.route, call=call, offered_at=time.monotonic()))
-            if isinstance(answer, LeaseKeeper):
-                self.run(call.task_id, answer)
+            if isinstance(answer, LeaseKeeper) and self.run(call.task_id, answer, may_back_off=True):
                 self.calls.finish([call])
             else:
-                self.calls.hand_back(call, call.owner)
+                stay = answer if isinstance(answer, Stay) else Stay()
+                self.calls.hand_back(call, call.owner, **stay.changes_to(call, self.calls.now()))
         del worker.offered[call.id]
         review.review(self.calls, call.lane, worker)
 
@@ -253,6 +298,7 @@ class Protocol(RuleBasedStateMachine):
         for actor in [actor for actor in self.actors if actor.worker is worker]:
             self.cut_short[getattr(actor, "task_id", None)] += 1
             self.actors.remove(actor)
+            self.running = [each for each in self.running if each is not actor]
             actor.is_dead = True
             if actor:
                 actor.switch()
@@ -273,6 +319,14 @@ class Protocol(RuleBasedStateMachine):
     def revoke(self, which):
         if waiting := list(self.calls.each(self.calls.within(State.WAITING, ""))):
             self.spawn(worker := self.workers[which % 2], lambda: worker.end(waiting[which % len(waiting)], "revoked"))
+
+    @rule(key=st.sampled_from(["job", "slots", "tenant:*"]), action=st.integers(0, 3), steps=st.integers(0, 8))
+    def steer(self, key, action, steps):
+        """An override only ever lowers a limit here, so those in the code must still hold."""
+        locks = Locks(self.app)
+        lower = partial(locks.override, concurrency=1 if key == "slots" else 0)
+        self.spawn(None, partial([locks.pause, locks.resume, lower, locks.clear_override][action], key))
+        self.go_on(-1, steps, False)
 
     @rule(seed=st.integers(0, 2**32))
     def bustle(self, seed):
@@ -301,12 +355,19 @@ class Protocol(RuleBasedStateMachine):
     @invariant()
     def no_call_runs_twice(self):
         for task_id, starts in Counter(self.starts).items():
-            assert starts <= 1 + (self.cut_short[task_id] if self.task.acks_late else 0)
+            assert starts <= 1 + (task_id in self.backed_off) + (self.cut_short[task_id] if self.task.acks_late else 0)
+
+    def no_shared_limit_is_exceeded(self):
+        for at, _ in self.spent:
+            assert sum(cost for other, cost in self.spent if at - 5 * SECOND < other <= at) <= 6
+        if self.running and self.is_shared and not self.has_outlived_a_lease:
+            assert sum(SLOTS.cost(actor.number) for actor in self.running) <= 3
+            assert max(Counter(TENANT.key(actor.number) for actor in self.running).values()) == 1
 
     @invariant()
     def each_lane_with_calls_has_an_alarm(self):
         items = self.store.collections.each(self.store.collections.named("alarms").starting_with("", 100))
-        with_alarms = {Alarm.of(item).lane for item in items if not Alarm.of(item).place}
+        with_alarms = {Lane.named(Alarm.of(item).lane).home.name for item in items if not Alarm.of(item).place}
         assert {call.lane.name for call in self.stored()} <= with_alarms
 
     def teardown(self):
@@ -315,7 +376,12 @@ class Protocol(RuleBasedStateMachine):
                 self.come_to_rest()
 
     def come_to_rest(self):
-        """Without further faults, alarms alone must get every call run."""
+        """Without further faults, alarms alone must get every call run, once nothing is paused or overridden."""
+        while operators := [index for index, actor in enumerate(self.actors) if actor.worker is None]:
+            self.go_on(operators[0], 1000, False)
+        for key in ("job", "slots", "tenant:*"):
+            Locks(self.app).resume(key)
+            Locks(self.app).clear_override(key)
         for _ in range(200):
             while self.broker:
                 self.deliver(0, 1000)
@@ -337,14 +403,16 @@ class Protocol(RuleBasedStateMachine):
             assert self.starts == sorted(self.starts)
 
 
-def test_no_call_is_lost_run_twice_or_stranded():
-    run_machine(Protocol, settings=settings(max_examples=120, stateful_step_count=30))
+def test_no_call_is_lost_run_twice_or_stranded_and_no_limit_is_exceeded():
+    run_machine(Protocol, settings=settings(max_examples=150, stateful_step_count=30))
 
 
 BREAKAGES = {
     "a call is not taken before it runs": (parking, "_take", lambda *_: None),
     "no receipt is looked for": (Calls, "has_receipt", lambda *_: False),
     "a review sets no alarm": (review._Review, "_alarm", lambda *_: Alarm.at(0, "nobody", "nothing ordered")),
+    "a cost counts as 1": (concurrency, "entries_for", lambda limits: 1),
+    "a resume tells no lane": (alarms, "ring_all", lambda *_, **__: None),
 }
 
 

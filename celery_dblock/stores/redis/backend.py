@@ -7,9 +7,20 @@ from typing import Any
 import redis.exceptions
 
 from celery_dblock.errors import ConfigurationError
-from celery_dblock.stores.base import GRACE, NO_RECORD, PAGE, Backend, Connection, Page, Reading, Record
+from celery_dblock.stores.base import (
+    GRACE,
+    NO_RECORD,
+    PAGE,
+    Backend,
+    Connection,
+    Guard,
+    GuardFailed,
+    Page,
+    Reading,
+    Record,
+)
 from celery_dblock.stores.deadlines import call_with_deadline
-from celery_dblock.stores.redis.clients import REDIS_ERRORS, ClientFactory
+from celery_dblock.stores.redis.clients import REDIS_ERRORS, ClientFactory, ClusterClient
 from celery_dblock.stores.redis.items import RedisItems
 from celery_dblock.stores.redis.scripts import Script
 from celery_dblock.stores.redis.urls import parse_redis_url
@@ -17,6 +28,9 @@ from celery_dblock.stores.urls import redact, secrets_of
 from celery_dblock.util.text import to_bytes
 
 _SCRIPT = Script("""
+if KEYS[2] and string.match(redis.call('GET', KEYS[2]) or '0', '^%d+') ~= ARGV[2] then
+    return false
+end
 local time = redis.call('TIME')
 local now = time[1] * 1000000 + time[2]
 local lifetime, expected, earliest, latest, new = string.match(ARGV[1], '^(%d+) (%d+) (%d+) (%d+) (.*)')
@@ -39,6 +53,8 @@ return string.format('%.0f ', now) .. value
 For a read, its argument is empty. For a swap, the argument has the lifetime, the expected version, the bounds on the
 clock, and the new value. If it wrote, it replies with the time, and otherwise with the time and the record. It uses
 string.format because Lua's own conversion to text would round the microseconds.
+
+A second key and argument are a `Guard`. If that fails, the reply is empty.
 """
 
 
@@ -71,9 +87,17 @@ class RedisConnection(RedisItems, Connection):
         return _reading(key, self._run_script(key, b""))
 
     def swap(self, key: bytes, version: int, new: Record, earliest: int, latest: int) -> int | Reading:
+        return self.swap_if(None, key, version, new, earliest, latest)
+
+    def read_if(self, guard: Guard, key: bytes) -> Reading:
+        return _reading(key, self._run_script(key, b"", guard))
+
+    def swap_if(
+        self, guard: Guard | None, key: bytes, version: int, new: Record, earliest: int, latest: int
+    ) -> int | Reading:
         lifetime, body = (new.expires - earliest + GRACE) // 1000, new.body.encode()
         argument = b"%d %d %d %d %d %d %b" % (lifetime, version, earliest, latest, new.version, new.expires, body)
-        reply = self._run_script(key, argument)
+        reply = self._run_script(key, argument, guard)
         return reply if isinstance(reply, int) else _reading(key, reply)
 
     def page(self, prefix: bytes, cursor: Any) -> Page:
@@ -96,7 +120,15 @@ class RedisConnection(RedisItems, Connection):
     def close(self) -> None:
         self._client.close()
 
-    def _run_script(self, key: bytes, argument: bytes) -> Any:
+    def _run_script(self, key: bytes, argument: bytes, guard: Guard | None = None) -> Any:
+        if guard and isinstance(self._client, ClusterClient):
+            # The two keys may be on different nodes.
+            self._check(guard)
+        elif guard:
+            keys = [self._prefix + key, self._prefix + guard.key]
+            if (reply := _SCRIPT.run(self._client, self.deadline, keys, argument, guard.version)) is None:
+                raise GuardFailed
+            return reply
         return _SCRIPT.run(self._client, self.deadline, [self._prefix + key], argument)
 
 

@@ -11,7 +11,7 @@ from sqlalchemy.dialects import mysql
 from sqlalchemy.exc import DBAPIError, IntegrityError, SQLAlchemyError
 from sqlalchemy.schema import CreateTable
 
-from celery_dblock.stores.base import NO_RECORD, PAGE, Backend, Connection, Page, Reading, Record
+from celery_dblock.stores.base import NO_RECORD, PAGE, Backend, Connection, Guard, GuardFailed, Page, Reading, Record
 from celery_dblock.stores.crowding import Crowding, FileLocked, LostRace, SlowAnswer
 from celery_dblock.stores.sql.engines import EngineCallback, SessionFactory
 from celery_dblock.stores.sql.items import ItemStatements, SqlItems
@@ -70,6 +70,10 @@ class SqlBackend(Backend):
         one_row = sa.select(sa.literal_column("1").label("one")).subquery()
         # The statements are built once, because building one costs as much as running it.
         self.read = sa.select(clock, *record).select_from(one_row.outerjoin(self.table, key))
+        other = self.table.alias("guard").c
+        self.read_if = self.read.add_columns(
+            sa.select(other.version).where(other.name == param("guard")).scalar_subquery()
+        )
         new_row = sa.select(*(param(column.name, type_=column.type) for column in columns)).where(in_time)
         # Without this option, SQLAlchemy does not report how many rows an INSERT wrote.
         self.insert = (
@@ -124,6 +128,13 @@ class SqlConnection(SqlItems, Connection):
 
     def read(self, key: bytes) -> Reading:
         [(now, *record)], _ = self._session.execute(self._sql.read, {"key": key}, self.deadline)
+        return Reading(NO_RECORD if record[0] is None else Record(*record), now)
+
+    def read_if(self, guard: Guard, key: bytes) -> Reading:
+        values = {"key": key, "guard": guard.key}
+        [(now, *record, version)], _ = self._session.execute(self._sql.read_if, values, self.deadline)
+        if (version or 0) != guard.version:
+            raise GuardFailed
         return Reading(NO_RECORD if record[0] is None else Record(*record), now)
 
     def swap(self, key: bytes, version: int, new: Record, earliest: int, latest: int) -> int | None:

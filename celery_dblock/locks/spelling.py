@@ -8,7 +8,7 @@ from typing import Any
 
 from kombu.utils.json import JSONEncoder
 
-from celery_dblock.util.text import digest
+from celery_dblock.util.text import digest, shorten
 
 SCALARS = frozenset({str, int, float, bool, type(None)})
 # A word that cannot be mistaken for another JSON value needs no quotes, which keeps keys easy to type.
@@ -16,9 +16,15 @@ _BARE = re.compile(r"(?!(?:true|false|null|NaN|Infinity)\Z)[A-Za-z_][\w.@/-]*", 
 spell = json.JSONEncoder(separators=(",", ":"), sort_keys=True).encode
 
 
-def as_words(values: list[Any]) -> str:
-    """Spell plain values for people to read."""
-    return ",".join(value if isinstance(value, str) and _BARE.fullmatch(value) else spell(value) for value in values)
+def worded_key(name: str, values: list[Any]) -> str:
+    """Make a key of plain values, for people to read."""
+    words = (value if isinstance(value, str) and _BARE.fullmatch(value) else spell(value) for value in values)
+    return shorten(f"{name}:{','.join(words)}")
+
+
+def digest_key(name: str, spelled: str) -> str:
+    """Make a key of all of a call's arguments. It has only their digest, since they can be secret."""
+    return shorten(f"{name}:#{digest(spelled)}")
 
 
 def to_plain(value: Any, text_keys: bool) -> Any:
