@@ -9,17 +9,17 @@ from pathlib import Path
 
 
 class Cluster(contextlib.AbstractContextManager):
-    def __init__(self, folder):
-        self.folder = Path(folder)
+    def __init__(self, folder, app="example.tasks", env=None):
+        self.folder, self.app, self.env = Path(folder), app, env or {}
         self.processes = {}
 
     def start(self, name, *arguments):
         paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
         with (self.folder / f"{name}.log").open("w") as log:
             self.processes[name] = subprocess.Popen(
-                [sys.executable, "-m", "celery", "-A", "example.tasks", *arguments, "--loglevel", "INFO"],
+                [sys.executable, "-m", "celery", "-A", self.app, *arguments, "--loglevel", "INFO"],
                 cwd=self.folder,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
+                env=os.environ | self.env | {"PYTHONPATH": os.pathsep.join(paths)},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from celery import Celery
 
 from example.demo import report
+from example.paid_api import server
 from tests.support.processes import Process, wait_for
 from tests.support.project import ROOT
 
@@ -97,7 +98,7 @@ def test_the_accounts_example_uses_each_account_once_for_each_job(run_example):
         assert sorted(result.get(timeout=90) for result in calls) == list(range(1, 11))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/testing.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/testing.md", "docs/limits.md"])
 def test_the_code_in_the_docs_runs(page, pytester):
     """Each block that starts with a file's name is written to that file, and then the tests among them are run."""
     for name, code in re.findall(
@@ -107,3 +108,24 @@ def test_the_code_in_the_docs_runs(page, pytester):
     result = pytester.runpytest_subprocess()
     assert result.ret == 0
     assert result.parseoutcomes()["passed"] >= 1
+
+
+def test_the_paid_api_example_keeps_its_promises(servers, tmp_path, cleanup):
+    urls = ["--backend", servers.url("postgresql"), "--broker", servers.url("redis")]
+    process = Process([sys.executable, "-m", "example.paid_api", *urls], tmp_path / "log", cwd=ROOT)
+    cleanup.callback(process.kill)
+    process.wait_for_log("bigcorp has sent")
+    children = process.children()
+    assert process.popen.wait(180) == 0, process.log
+    assert process.log.count("kept  ") == 4
+    assert_gone(children)
+
+
+@pytest.mark.parametrize(
+    ("quota", "tokens", "allowed"), [("requests", 1, 60), ("tokens", 5000, 4), ("concurrency", 1, 5)]
+)
+def test_the_examples_api_enforces_its_quotas(quota, tokens, allowed, monkeypatch):
+    monkeypatch.setattr(server, "AT_ONCE", 5 if quota == "concurrency" else 100)
+    with server.Api() as api:
+        assert [api.admit("acme", tokens) for _ in range(allowed + 1)] == [True] * allowed + [False]
+    assert api.log[-1].refusal == quota
