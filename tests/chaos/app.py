@@ -15,7 +15,12 @@ LIMITS = {
     "crowded": (40, None, None),
     "ordered": (1, None, None),
     "relay": (1, None, None),
+    "charge": (1, None, None),
 }
+
+# Two tasks share these limits, and list them in opposite orders. The arguments of their calls say what they cost.
+SHARERS = ["reader", "writer"]
+SLOTS, TOKENS_A_SECOND, WRITER_WEIGHT = 3, 12, 3
 
 # These have a worker each, on a queue of their name. It is never stopped, and it waits longer for the store.
 OWN_WORKERS = {"hurried": {"concurrency": 2}, "crowded": {"pool": "gevent", "concurrency": 200}}
@@ -28,18 +33,19 @@ SOFT_TIME_LIMIT = 4
 
 SOURCE = (
     f"SOFT_TIME_LIMIT, RELAY_TTL = {SOFT_TIME_LIMIT}, {RELAY_TTL}"
+    + f"\nSLOTS, TOKENS_A_SECOND, WRITER_WEIGHT = {SLOTS}, {TOKENS_A_SECOND}, {WRITER_WEIGHT}"
     + """
 import sys
 from celery.exceptions import SoftTimeLimitExceeded
-from celery_dblock import SingletonTask, ThrottledTask
+from celery_dblock import Limit, SingletonTask, ThrottledTask
 
 app.conf.dblock_timeout = int(os.environ.get("STORE_TIMEOUT", 2))
 if any(argument.endswith("-relay") for argument in sys.argv):
     app.conf.dblock_max_delay = RELAY_TTL // 2
 app.conf.task_routes = {name: {"queue": f"{app.main}-{name}"} for name in ("hurried", "crowded", "relay")}
 
-def work(self, key, seconds, fails):
-    about = {"run": os.urandom(6).hex(), "task": self.name, "id": self.request.id, "key": key}
+def work(self, key, seconds, fails, **more):
+    about = {"run": os.urandom(6).hex(), "task": self.name, "id": self.request.id, "key": key, **more}
     about["asked"] = self.request.asked
     journal.note("start", wall=time.time(), token=self.lease.token, retries=self.request.retries, **about)
     until = time.monotonic() + seconds
@@ -69,6 +75,26 @@ for name, options in {
 }.items():
     app.task(work, name=name, bind=True, lock_key="key", shared=False, **options)
 
+tokens = Limit("tokens", rate=f"{TOKENS_A_SECOND}/s", cost=lambda estimate, **_: estimate)
+tenant = Limit("tenant", key="key", concurrency=lambda key, **_: 1)
+
+def share(self, key, seconds, fails, estimate, backs_off):
+    if backs_off and not (journal.folder / f"gate-{self.request.id}").exists():
+        journal.open(self.request.id)
+        self.lease.settle(tokens, 0)
+        raise self.back_off(1, limit=tokens)
+    self.lease.settle(tokens, cost := estimate - estimate // 3)
+    work(self, key, seconds, fails, cost=cost, charged_at=self.lease._keeper.at("tokens").holder.token)
+
+for name, limits in {
+    "reader": [Limit("slots", concurrency=SLOTS), tokens, tenant],
+    "writer": [tenant, tokens, Limit("slots", concurrency=SLOTS, cost=WRITER_WEIGHT)],
+}.items():
+    app.task(share, name=name, bind=True, base=ThrottledTask, lock_limits=limits, shared=False)
+
+app.task(work, name="charge", bind=True, base=SingletonTask, lock_key="key", lock_done_for="1 day",
+         lock_on_conflict="defer", shared=False)
+
 @app.task(name="tick", bind=True, shared=False)
 def tick(self):
     journal.note("slot", slot=self.request.headers["dblock_slot"], id=self.request.id)
@@ -83,15 +109,26 @@ app.conf.beat_schedule["tick"] = {"task": "tick", "schedule": 1, "options": {"db
 @signals.task_prerun.connect
 def note_when_asked(task, **_):
     task.request.asked = time.monotonic()
+
+@signals.task_success.connect
+def note_when_done(sender, **_):
+    from celery_dblock import StoreUnavailable
+    from celery_dblock.locks.records import read_lock
+    from celery_dblock.stores.connect import store_for
+    try:
+        if sender.name == "charge" and read_lock(store_for(app), f"charge:{sender.request.args[0]}").record.done:
+            journal.note("done", key=sender.request.args[0])
+    except StoreUnavailable:
+        pass
 """)
 )
 
 BROKEN = """
 from celery_dblock.beat import ledger
 from celery_dblock.locks import lease
-from celery_dblock.policy import concurrency, interval, rate
+from celery_dblock.policy import concurrency, done, interval, lanes, pauses, rate
 
-concurrency.check = interval.check = rate.check = lambda *_: None
+concurrency.check = interval.check = rate.check = done.check = lanes.check = pauses.check = lambda *_: None
 lease.Lease.token = property(lambda self: self._keeper.holder.token // 10**6 * 10**6)
 ledger._starting_point = lambda record, entry: max(record.cursor - 10**6 * (os.urandom(1)[0] < 100), 1)
 """

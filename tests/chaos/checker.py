@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from tests.chaos.app import LIMITS, TTL
+from tests.chaos.app import LIMITS, SHARERS, SLOTS, TOKENS_A_SECOND, TTL, WRITER_WEIGHT
 
 LONGEST_IDLE = 10
 """For how many seconds a free lock, or a call that needs none, may be left waiting. It allows for a busy machine."""
@@ -38,6 +38,8 @@ class History:
     ordered: list = field(default_factory=list)
     """The ids of the ordered calls, as they were sent."""
     relays: list = field(default_factory=list)
+    pauses: list = field(default_factory=list)
+    """From when until when a shared limit was sure to be paused."""
     left_behind: list = field(default_factory=list)
     """The keys that still had parked calls at the end."""
 
@@ -74,7 +76,8 @@ def broken_promises(history):
         if start["token"] is None:
             found["ran without its lock"].append(start)
             continue
-        by_lock[start["task"], start["key"]].append(start)
+        if start["task"] not in SHARERS:
+            by_lock[start["task"], start["key"]].append(start)
         # Limits are judged by tokens, so each must be a true time of its start. SQLite's clock has milliseconds.
         error = history.clock_error(start["at"])
         if not history.sent[start["id"]] - 0.1 - error <= start["token"] / 1e6 <= start["wall"] + 0.01 + error:
@@ -95,7 +98,7 @@ def broken_promises(history):
         pairs = zip(starts, starts[rate:], strict=False) if rate else ()
         found["rate"] += [(a, b) for a, b in pairs if history.time_between(a, b) <= 1]
 
-    found |= _broken_by_waiting(history, by_lock)
+    found |= _broken_by_waiting(history, by_lock) | _broken_by_sharing(history, held_until)
 
     calls_of = defaultdict(set)
     for note in history.of("slot"):
@@ -107,7 +110,9 @@ def broken_promises(history):
     ended = {note["run"] for note in history.of("end")}
     last_runs = {start["id"]: start["run"] for start in history.of("start")}
     cut_short = {call for call, run in last_runs.items() if run not in ended}
-    found["started work dropped"] = [call for call in history.dropped if call in cut_short]
+    # A charge that is cut short is rightly dropped, once another has succeeded.
+    charges = {start["id"] for start in history.of("start") if start["task"] == "charge"}
+    found["started work dropped"] = [call for call in history.dropped if call in cut_short - charges]
     if len(held_until) <= len(history.of("start")) / 2 or not calls_of:
         found["too little evidence"] = [f"{len(held_until)} runs held a lease, and {len(calls_of)} slots ran"]
     return {promise: evidence for promise, evidence in found.items() if evidence}
@@ -131,6 +136,34 @@ def _broken_by_waiting(history, by_lock):
         # A run that outlives its lease may overlap others, and so may its repeat. First starts always keep the order.
         firsts = [start for start in starts if start is first_starts[start["id"]] and start["id"] in place_of]
         found["order"] += [(a, b) for a, b in itertools.pairwise(firsts) if place_of[a["id"]] > place_of[b["id"]]]
+    return found
+
+
+def _broken_by_sharing(history, held_until):
+    found, starts = {}, [start for start in history.of("start") if start["task"] in SHARERS and start["token"]]
+    holds = [((start["at"], held_until[start["run"]], 0), start) for start in starts if start["run"] in held_until]
+    weighted = [hold for hold, start in holds for _ in range(WRITER_WEIGHT if start["task"] == "writer" else 1)]
+    crowds = _crowds(weighted, SLOTS)
+    for key in {start["key"] for start in starts}:
+        crowds += _crowds([hold for hold, start in holds if start["key"] == key], 1)
+    found["shared concurrency"] = [at for at in crowds if not history.may_overlap(at)]
+
+    charged = sorted((start | {"token": start["charged_at"]} for start in starts), key=lambda start: start["token"])
+    found["shared rate"] = []
+    for index, last in enumerate(charged):
+        recent = [each for each in charged[max(index - 2 * TOKENS_A_SECOND, 0) : index] if each["asked"] < last["at"]]
+        cost = last["cost"] + sum(each["cost"] for each in recent if history.time_between(each, last) <= 1)
+        found["shared rate"] += [last] if cost > TOKENS_A_SECOND else []
+
+    def began_in(start, since, until):
+        return since < start["asked"] and start["at"] < until
+
+    found["pause ignored"] = [start for start in starts if any(began_in(start, *pause) for pause in history.pauses)]
+
+    # A kill or an outage can come between a run's success and the store, so this counts from when the store had it.
+    done_at = {note["key"]: note["at"] for note in reversed(history.of("done"))}
+    charges = (start for start in history.of("start") if start["task"] == "charge" and start["key"] in done_at)
+    found["charged twice"] = [start for start in charges if start["asked"] > done_at[start["key"]]]
     return found
 
 

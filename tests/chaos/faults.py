@@ -8,11 +8,22 @@ import time
 import psutil
 
 from celery_dblock import Locks, StoreUnavailable, lock
-from tests.chaos.app import OWN_WORKERS, RELAY_TTL, TTL
+from tests.chaos.app import OWN_WORKERS, RELAY_TTL, SHARERS, TTL
 from tests.chaos.checker import LONGEST_IDLE, Relay
 from tests.support.processes import wait_for
 from tests.support.proxy import WRITE
 from tests.support.servers import Redis
+
+
+def _insist(command):
+    """The fault before may have left the store slow to answer, and an operator would try again."""
+
+    def works():
+        with contextlib.suppress(StoreUnavailable):
+            command()
+            return True
+
+    wait_for(works, "the store to take a command")
 
 
 class Faults:
@@ -26,7 +37,7 @@ class Faults:
         self.workers = project.workers(2, concurrency=3)
         self.beats = project.beats(2)
         self.all = [self.kill_worker, self.kill_child, self.kill_beat, self.pause_worker, self.pause_beat]
-        self.all += [self.restart_worker, self.crowd, self.relay]
+        self.all += [self.restart_worker, self.crowd, self.relay, self.steer]
         self.all += [self.cut, self.silence, self.lose_replies, self.restart_store] if link else [self.lock_file]
         self.all += [self.clock_ahead, self.clock_back] if clock else []
 
@@ -77,6 +88,20 @@ class Faults:
         deadline = time.monotonic() + 2 * LONGEST_IDLE
         while not results[-1].ready() and time.monotonic() < deadline:
             time.sleep(0.1)
+
+    def steer(self):
+        """This is no fault either. An operator pauses a shared limit for a while, and overrides another."""
+        locks = Locks(self.project.app)
+        _insist(lambda: locks.override("slots", concurrency=2))
+        _insist(lambda: locks.pause("tenant:*"))
+        in_force = time.monotonic() + 2
+        for key in range(12):
+            time.sleep(0.3)
+            self.send(SHARERS[key % 2], key % 3, 0.5, False, 9, False)
+            self.send("charge", -len(self.history.pauses) - 1, 0.02, False)
+        self.history.pauses.append((in_force, time.monotonic()))
+        _insist(lambda: locks.resume("tenant:*"))
+        _insist(lambda: locks.clear_override("slots"))
 
     def kill_child(self):
         # One that is at work: Celery's pool can hang when an idle child dies holding the pool's own lock.

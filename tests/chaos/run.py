@@ -40,6 +40,7 @@ def run(servers, kind, seconds, seed, broken=None):
         with ThreadPoolExecutor() as threads:
             sending = threads.submit(_send_calls, faults, random.Random(seed), until)
             faults.relay()
+            faults.steer()
             while time.monotonic() < until and not broken:
                 for fault in faults.random.sample(faults.all, len(faults.all)):
                     if time.monotonic() < until:
@@ -55,7 +56,7 @@ def run(servers, kind, seconds, seed, broken=None):
 
 def _send_calls(faults, generator, until):
     while time.monotonic() < until:
-        name = generator.choice([name for name in app.LIMITS if name not in ("crowded", "relay")])
+        name = generator.choice([name for name in app.LIMITS if name not in ("crowded", "relay")] + app.SHARERS)
         # A few runs outlast their lease, or their soft time limit.
         long = app.SOFT_TIME_LIMIT * 1.5 if name == "hurried" else app.TTL * 1.5
         seconds = long if generator.random() < 0.02 else generator.uniform(0.02, 0.3)
@@ -64,7 +65,14 @@ def _send_calls(faults, generator, until):
             seconds,
             generator.random() < 0.1,
         ]
+        if name == "charge":
+            arguments[0] = len(faults.history.sent) // 40
         for _ in range(generator.choice([1, 1, 1, 6])):
+            if name in app.SHARERS:
+                faults.send(
+                    name, generator.randrange(30), *arguments[1:], generator.randint(1, 5), generator.random() < 0.05
+                )
+                continue
             faults.send_in_order(*arguments) if name == "ordered" else faults.send(name, *arguments)
         time.sleep(generator.uniform(0, 0.6))
 

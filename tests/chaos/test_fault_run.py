@@ -18,6 +18,7 @@ def test_a_short_fault_run_breaks_no_promise(kind, servers):
 def test_the_checker_catches_broken_locks(servers):
     history = run(servers, "sqlite", seconds=12, seed=1, broken=app.BROKEN)
     assert set(broken_promises(history)) >= {"concurrency", "tokens", "interval", "rate", "slot doubled"}
+    assert set(broken_promises(history)) >= {"shared concurrency", "shared rate", "pause ignored", "charged twice"}
 
 
 def test_the_checker_catches_a_lost_wake_up(servers):
@@ -40,7 +41,7 @@ def test_the_checker_catches_what_went_missing():
 
 
 def test_the_checker_catches_unlocked_runs_dropped_work_and_frozen_rates():
-    start = {"event": "start", "id": "call", "run": "run", "token": None}
+    start = {"event": "start", "id": "call", "run": "run", "task": "mutex", "token": None}
     found = broken_promises(History([start], dropped=["call"], frozen=[1]))
     assert set(found) == {"ran without its lock", "started work dropped", "rate frozen", "too little evidence"}
 
