@@ -16,6 +16,14 @@ def task(number, hold=False):
     os.write(done, b".")
 """
 _OURS = "from celery_dblock import SingletonTask\noptions = dict(base=SingletonTask{})"
+# They never refuse a call, and all calls share the first two.
+_SHARED = """
+from celery_dblock import Limit, ThrottledTask
+requests = Limit("requests", rate="1000000/m", concurrency=50)
+tokens = Limit("tokens", rate="1000000000/m", cost=lambda number, **_: number % 500)
+plan = Limit("plan", key=lambda number, **_: number % 20, concurrency=lambda number, **_: 10)
+options = dict(base=ThrottledTask, lock_limits=[{}])
+"""
 # Merely being installed makes a worker look at each message for a slot, which the others should not pay for.
 _WITHOUT_US = "from celery_dblock.worker import patches\nsignals.worker_init.disconnect(patches._on_worker_init)\n"
 # Each peer keeps its first connection for good, which would leave a sender on an earlier contender's database.
@@ -44,6 +52,8 @@ _SET_UPS = {
     ),
     "dblock": _OURS.format(""),
     "dblock, lock_unique": _OURS.format(", lock_unique=True"),
+    "dblock, one limit": _SHARED.format("requests"),
+    "dblock, three limits": _SHARED.format("requests, tokens, plan"),
 }
 
 
