@@ -91,7 +91,8 @@ def _admit(record: LockRecord, now: int, attempt: Attempt, owner: Owner) -> Run:
     start_before = record.start
     if attempt.counts_as_start:
         interval.count_start(record, now, attempt)
-        rate.count_start(record, now, attempt.limits.rates, attempt.limits.cost)
+        if attempt.limits.rate or record.windows:
+            rate.count_start(record, now, attempt.limits.rates, attempt.limits.cost)
     run = concurrency.add_holder(record, now, attempt, owner, start_before)
     if attempt.leaves_trace:
         # The release of a holder that is not recorded never reaches the store, so it could not remove its own trace.

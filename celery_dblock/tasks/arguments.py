@@ -8,7 +8,7 @@ import inspect
 import sys
 import typing
 from collections.abc import Callable, Collection, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from types import MethodType
 from typing import Any
 
@@ -120,6 +120,7 @@ class ArgumentFunction:
         except ValueError:
             # The function is a built-in that has no signature.
             self._signature = inspect.signature(lambda *args, **kwargs: None)
+        self._takes = lru_cache(maxsize=32)(self._binds)
         takes = self._signature.parameters.values()
         self._takes_any_position = any(each.kind is each.VAR_POSITIONAL for each in takes)
         self._takes_any_keyword = any(each.kind is each.VAR_KEYWORD for each in takes)
@@ -137,16 +138,20 @@ class ArgumentFunction:
 
     def _fit(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         for some_args, some_kwargs in self._ways_to_call(args, kwargs):
-            try:
-                self._signature.bind(*some_args, **some_kwargs)
-            except TypeError:
-                continue
-            return some_args, some_kwargs
+            if self._takes(len(some_args), tuple(some_kwargs)):
+                return some_args, some_kwargs
         raise ConfigurationError(
             f"Task {self._parameters.task_name}: {self._option} takes ({', '.join(self._signature.parameters)}), which "
             f"does not fit a call with {len(args)} positional argument(s) and the keywords {sorted(kwargs)}: let it "
             "take the arguments as they are sent, and none that a decorator or a base class supplies"
         )
+
+    def _binds(self, positional: int, keywords: tuple[str, ...]) -> bool:
+        try:
+            self._signature.bind(*[None] * positional, **dict.fromkeys(keywords))
+        except TypeError:
+            return False
+        return True
 
     def _ways_to_call(self, args: Args, kwargs: Kwargs) -> Iterator[tuple[Args, Kwargs]]:
         parameters, takes = self._parameters, self._signature.parameters

@@ -35,11 +35,19 @@ class DeliveryInfo(dict[str, Any]):
 
     delivery: Delivery
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Each request is pickled for a child, and every class or function that this names must be looked up twice."""
+        return _unpickle, (dict(self), *self.delivery)
+
 
 def with_delivery(info: dict[str, Any], delivery: Delivery) -> DeliveryInfo:
     extended = DeliveryInfo(info)
     extended.delivery = delivery
     return extended
+
+
+def _unpickle(info: dict[str, Any], *fields: Any) -> DeliveryInfo:
+    return with_delivery(info, Delivery(*fields))
 
 
 def delivery_of(request: Context) -> Delivery | None:

@@ -6,7 +6,7 @@
 
 import time
 from collections.abc import Callable, Generator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
@@ -214,16 +214,16 @@ class Execution:
 
     def _acquire_or_defer(self, key: str, attempt: Attempt, notes: headers.Notes) -> Answer:
         """Deferring leaves by raising ``Ignore``. So this only loops if the broker fails, or for a lost result."""
-        task, store, on_store_error = self.task, store_for(self.task.app), options_of(self.task).on_store_error
-        if parked_call_of(task.request):
+        task, on_store_error = self.task, options_of(self.task).on_store_error
+        if is_parked := parked_call_of(task.request):
             # It is safe where it is, and could not be taken out of the store in an outage anyway.
             on_store_error = "defer"
-        if attempt.is_repeat or parked_call_of(task.request):
+        if is_parked or attempt.is_repeat:
             self._restore_earlier_result()
         while True:
-            answer: Answer | None = Contended("The soft time limit passed before the store had answered")
-            with suppress(SoftTimeLimitExceeded), self.time_limit.before_body(notes.get("outages", 0)):
-                answer = parking.admit(task, key, attempt, notes)
+            answer: Answer | None = self._ask(key, attempt, notes)
+            if isinstance(answer, LeaseKeeper):
+                return answer
             if isinstance(answer, Refusal):
                 attempt = attempt.after(answer)
             if isinstance(answer, Discard | Drop):
@@ -232,13 +232,21 @@ class Execution:
                 attempt = attempt._replace(arrival=Arrival.RESULT_LOST)
                 continue
             if isinstance(answer, StoreUnavailable) and deferral.outage_choice(answer, on_store_error) != "defer":
-                change_later(store, key, marks.remove, attempt.call_id)
+                change_later(store_for(task.app), key, marks.remove, attempt.call_id)
                 ordering.give_up(task, ordering.place_in(task.request.headers))
                 return answer
             if not isinstance(answer, Wait | StoreUnavailable):
                 return answer
             notes = headers.notes_of(attempt, notes)
             deferral.defer(task, key, answer, notes, attempt)
+
+    def _ask(self, key: str, attempt: Attempt, notes: headers.Notes) -> Answer:
+        answer = None
+        try:
+            with self.time_limit.before_body(notes.get("outages", 0)):
+                return (answer := parking.admit(self.task, key, attempt, notes))
+        except SoftTimeLimitExceeded:
+            return answer or Contended("The soft time limit passed before the store had answered")
 
     def _mind_earlier_result(self, key: str, attempt: Attempt, refusal: Discard | Drop) -> Refusal | None:
         """Stop a duplicate of a finished message by raising ``Ignore``. Returns None if it must run after all."""

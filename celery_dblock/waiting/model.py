@@ -1,6 +1,7 @@
 """The words of waiting: a *call* has a *place* in a *lane*, and a *route* names the workers that may run it."""
 
 import enum
+import functools
 import os
 import re
 from collections.abc import Sequence
@@ -15,9 +16,13 @@ JOINT = "+"
 """The positions of the lanes that have several keys start with this, which no key does once it is `spelled`."""
 
 _ORDERED = "ordered"
+_NEEDS_NO_QUOTING = re.compile(r"[\w.:#-]*", re.ASCII)
+"""Every call spells its keys, and this test is several times faster than quoting one."""
+
 _PLACE = "[0-9a-f]{16}-[0-9a-f]{8}-[0-9a-f]{6}"
 
 
+@functools.lru_cache(maxsize=256)
 def route_of(broker: str, queue: str) -> str:
     return digest(broker)[:12] + digest(queue)[:12]
 
@@ -29,7 +34,7 @@ def whole_broker(route: str) -> str:
 
 def spelled(key: str) -> str:
     """Spell a key, or the start of one, as it is in a lane's name."""
-    return quote(key, safe=":#", errors="surrogatepass")
+    return key if _NEEDS_NO_QUOTING.fullmatch(key) else quote(key, safe=":#", errors="surrogatepass")
 
 
 class Lane(NamedTuple):
