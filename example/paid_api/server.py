@@ -1,5 +1,6 @@
 """A stand-in for a paid API, on loopback. It enforces its quotas, answers 429, and keeps a log. It knows no locks."""
 
+import contextlib
 import json
 import random
 import threading
@@ -75,8 +76,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         for name, value in (headers or {}).items():
             self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(json.dumps(body).encode())
+        # The worker may have been stopped meanwhile.
+        with contextlib.suppress(ConnectionError):
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
 
     def log_message(self, *_):
         """`Api.log` has all that matters."""
