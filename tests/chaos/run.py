@@ -55,6 +55,9 @@ def run(servers, kind, seconds, seed, broken=None):
 
 
 def _send_calls(faults, generator, until):
+    # However short the run is, each kind of limit must be put to the test.
+    for name in ["mutex"] * 4 + ["spaced"] * 4 + ["paced"] * 8:
+        faults.send(name, 0, 0.3, False)
     while time.monotonic() < until:
         name = generator.choice([name for name in app.LIMITS if name not in ("crowded", "relay")] + app.SHARERS)
         # A few runs outlast their lease, or their soft time limit.
