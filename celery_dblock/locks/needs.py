@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from celery_dblock.errors import ConfigurationError
 from celery_dblock.locks.limit import Limit
 from celery_dblock.policy.model import Attempt, Limits, parse_concurrency
-from celery_dblock.settings import checked
 from celery_dblock.util.units import brief, parse_duration, parse_rate
 
 MOST_LIMITS = 8
@@ -84,7 +83,7 @@ class Caps:
         self._about = about + option
         functions = {name: value for name, value in given.items() if callable(value) and name != "interval"}
         self._functions = {name: bind(option + name, function) for name, function in functions.items()}
-        fixed = {name: self._parsed(name, "=", value) for name, value in given.items() if name not in functions}
+        fixed = {name: self._parsed(name, value) for name, value in given.items() if name not in functions}
         self._cost_field = "weight" if given.get("rate") is None else "cost"
         self.fixed = self._with(base._replace(is_computed=bool(functions.keys() - {"cost"})), fixed)
         """The limits without what the functions give."""
@@ -98,28 +97,19 @@ class Caps:
         if not self._functions:
             return self.fixed
         results = {name: function(args, kwargs) for name, function in self._functions.items()}
-        return self._with(self.fixed, {name: self._parsed(name, " returned ", each) for name, each in results.items()})
+        return self._with(self.fixed, {name: self._parsed(name, each) for name, each in results.items()})
 
     def __repr__(self) -> str:
         """This is the same in every process that has the same code."""
-        return repr(
-            (
-                self.fixed.concurrency,
-                self.fixed.rate,
-                self.fixed.interval,
-                self.fixed.cost,
-                self.fixed.weight,
-                *self._functions,
-            )
-        )
+        fixed = self.fixed
+        return repr((fixed.concurrency, fixed.rate, fixed.interval, fixed.cost, fixed.weight, *self._functions))
 
-    def _parsed(self, name: str, verb: str, value: object) -> Any:
+    def _parsed(self, name: str, value: object) -> Any:
         try:
             return _PARSERS[name](value)
-        except ValueError:
-            return checked(
-                f"{self._about}{name}{verb}{brief(value)}{'' if verb == '=' else ', which'}", value, _PARSERS[name]
-            )
+        except ValueError as error:
+            shown = f" returned {brief(value)}, which" if name in self._functions else f"={brief(value)}"
+            raise ConfigurationError(f"{self._about}{name}{shown} is not valid: {error}") from None
 
     def _with(self, limits: Limits, values: dict[str, Any]) -> Limits:
         return limits._replace(**{self._cost_field if name == "cost" else name: each for name, each in values.items()})

@@ -50,7 +50,7 @@ def decide(record: LockRecord, now: int, attempt: Attempt, owner: Owner) -> Deci
             return refusal
         if attempt.arrival is Arrival.REDELIVERED and redelivery.never_started(record, attempt):
             attempt = attempt._replace(arrival=Arrival.FIRST)
-    if wait := pauses.check(record, now, limits):
+    if attempt.counts_as_start and (wait := pauses.check(record, now, limits)):
         return _wait_whatever_the_policy(record, now, attempt, wait)
     wait = check_limits(record, now, attempt)
     if limits.own and not check_limits(record, now, attempt._replace(limits=limits.own)):

@@ -85,14 +85,7 @@ def advise(record: LockRecord, now: int, attempt: Attempt, refusal: Wait | None)
     if is_joint and waiters.is_behind_overflow(record, own):
         return Advice(0, Wait(ahead[0].reason if ahead else "held"), True, TURN)
     if wait := _wait_for_those_ahead(record, now, attempt, own):
-        affordable = rate.time_to_afford(record, now, attempt.limits, own.cost + sum(each.cost for each in ahead))
-        # One lane of a route is enough to keep asking those in the way whether they are still there.
-        is_watched = any(
-            each.route == own.route and each.role == WAITS and not each.turn_ends
-            for each in _ahead_of(record, now, own)
-        )
-        sleep = _WHILE_ANOTHER_WATCHES if is_watched else wait.retry_after
-        return Advice(0, wait, True, min(sleep, affordable or sleep))
+        return Advice(0, wait, True, _sleep_behind(record, now, attempt, own, wait))
     rooms = _rooms(record, now, attempt)
     more = ((room.free - room.used_by(ahead) - room.need) // (room.used_by(others) + room.need) for room in rooms)
     starts = 1 if waiters.overflow_of(record, own.route) else 1 + min(more, default=_NO_LIMIT)
@@ -204,3 +197,13 @@ def _sleep_after(record: LockRecord, now: int, attempt: Attempt, refusal: Wait, 
     is_second = any(waiter.route == route and waiter.role == WAITS for waiter in ahead)
     sleep = refusal.retry_after + (TURN if is_second else 0)
     return min(sleep, LONGEST_SLEEP) if refusal.reason == "paused" else sleep
+
+
+def _sleep_behind(record: LockRecord, now: int, attempt: Attempt, own: Waiter, wait: Wait) -> int:
+    """One lane of a route is enough to keep asking those in the way whether they are still there."""
+    ahead = _ahead_of(record, now, own)
+    is_watched = any(each.route == own.route and each.role == WAITS and not each.turn_ends for each in ahead)
+    # A lane ahead may start meanwhile and be killed, so this must not outlast its lease.
+    sleep = min(_WHILE_ANOTHER_WATCHES, attempt.limits.ttl) if is_watched else wait.retry_after
+    affordable = rate.time_to_afford(record, now, attempt.limits, own.cost + sum(each.cost for each in ahead))
+    return min(sleep, affordable or sleep)

@@ -199,7 +199,7 @@ class Attempt(NamedTuple):
     is_broadcast: bool = False
     """Each queue gets a message with this task id, and none of them is a duplicate of another."""
     counts_as_start: bool = True
-    """False only for the test fixture's ``hold``, which must use up no interval or rate."""
+    """False only for the test fixture's ``hold``, which uses up no interval or rate, and ignores pauses."""
     leaves_trace: bool = False
     """Whether the record remembers this call's run until it finishes. See `policy.redelivery`."""
     may_run_unlocked: bool = False

@@ -115,7 +115,7 @@ def _read_options(task: CeleryTask) -> Options:
     names_a_key = given["lock_name"] or "lock_key" in _chosen_names(task)
     has_own_key = has_own_limits or limits.debounce or given["lock_unique"] or names_a_key
     needs = NeedsMaker(task, limits, functions, own_key if has_own_key else None, listed)
-    on_conflict = given["lock_on_conflict"] if has_own_limits or not listed else "defer"
+    on_conflict = given["lock_on_conflict"] if has_own_key else "defer"
     options = Options(
         limits=needs.limits,
         needs=needs,

@@ -41,8 +41,9 @@ def ask(store: Store, first: Call, needs: Needs, has_offers: bool, now: int) -> 
     question = _Question(store, first, needs, has_offers, now)
     advice, first = question.ask_all() if needs.others else question.ask_one()
     # An operator tells only the lanes that are listed. This one may have been judged before a change, and listed after.
-    if advice.wait and question.is_steered and steering.read(store) and store.steering.guard != guard:
-        return advice._replace(sleep=SOON), first
+    if advice.wait and question.is_steered:
+        steering.read(store)
+        advice = advice if store.steering.guard == guard else advice._replace(sleep=SOON)
     return advice, first
 
 

@@ -126,6 +126,14 @@ def test_it_never_shortens_a_pause(app, dblock):
     assert call.state == "PENDING"
 
 
+def test_the_fixture_can_hold_a_lock_that_is_paused(app, define, dblock):
+    task, _ = define(lock_limits=[DB])
+    dblock.send(task, "a", [60])
+    Locks(app).pause("db")
+    with dblock.hold(task, "a"):
+        assert len(Locks(app).status("db").holders) == 1
+
+
 def test_resuming_ends_it(app, define, dblock):
     task, _ = define(lock_limits=[Limit("plan", key="name", concurrency=1)])
     calls = [dblock.send(task, name, ["1h"]) for name in "abc"]
