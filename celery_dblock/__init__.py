@@ -8,6 +8,7 @@ from celery_dblock.worker import patches
 
 if TYPE_CHECKING:
     from celery_dblock.control.locks import Locks
+    from celery_dblock.control.schedules import Schedules
     from celery_dblock.locks.lease import Lease
     from celery_dblock.locks.limit import Limit
     from celery_dblock.locks.named import lock
@@ -24,6 +25,7 @@ __all__ = [
     "LockBusy",
     "LockStatus",
     "Locks",
+    "Schedules",
     "SingletonTask",
     "StoreUnavailable",
     "TaskDropped",
@@ -38,6 +40,7 @@ _LAZY = {
     "Limit": "locks.limit",
     "LockStatus": "locks.status",
     "Locks": "control.locks",
+    "Schedules": "control.schedules",
     "SingletonTask": "tasks.base",
     "ThrottledTask": "tasks.base",
     "claim_rows": "rows",

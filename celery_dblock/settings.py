@@ -36,6 +36,7 @@ class Settings:
     catchup: str
     wait_in: str
     broker_name: str | None
+    heartbeat_file: str | None
 
 
 def read_settings(app: Celery) -> Settings:
@@ -61,6 +62,7 @@ def read_settings(app: Celery) -> Settings:
         catchup=setting("catchup", "latest", parse_catchup),
         wait_in=setting("wait_in", "auto", one_of("auto", "store", "broker")),
         broker_name=setting("broker_name", "", _of_type(str, "a name, as text")).strip() or None,
+        heartbeat_file=setting("heartbeat_file", "", _parse_path) or None,
     )
 
 
@@ -113,6 +115,12 @@ def _parse_timeout(value: object) -> int:
     if (timeout := parse_duration(value)) > 24 * DAY:
         raise ValueError("give at most 24 days")
     return timeout
+
+
+def _parse_path(value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or "\0" in str(value):
+        raise ValueError("give the path of a file")
+    return os.path.expanduser(str(value))
 
 
 def _parse_visibility_timeout(value: object) -> int:

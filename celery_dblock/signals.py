@@ -41,7 +41,8 @@ slot_sent = Signal(name="slot_sent", providing_args=["entry", "slot", "task_id",
 """A beat has sent `entry` for the time `slot`, `lateness` seconds after it. With `takeover`, another had claimed it."""
 
 slot_missed = Signal(name="slot_missed", providing_args=["entry", "slot", "count", "reason"])
-"""A beat has skipped `count` slots up to `slot`. `reason` is "catchup", "late", "unsendable" or "forgotten"."""
+"""A beat has skipped `count` slots up to `slot`. `reason` is "catchup", "late", "paused", "unsendable" or
+"forgotten"."""
 
 store_failed = Signal(name="store_failed", providing_args=["store", "error"])
 """An operation on the store was given up with `error`. `store` is its URL without secrets, and the sender is None."""

@@ -1,13 +1,16 @@
-"""A pytest fixture for testing locked tasks with no server and no sleep. pytest finds it by itself."""
+"""A pytest fixture for testing locked tasks and schedules with no server and no sleep. pytest finds it by itself."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import datetime, timezone
 from typing import Any
 
 import pytest
+from celery import Celery
 from celery.app import app_or_default
 
+from celery_dblock.control.stand_in import run_beat
 from celery_dblock.errors import ConfigurationError
 from celery_dblock.locks.acquisition import acquire, as_error, random_id
 from celery_dblock.locks.arguments import needs_with
@@ -24,6 +27,7 @@ from celery_dblock.stores.memory import MemoryBackend
 from celery_dblock.tasks.options import options_of
 from celery_dblock.util.text import shorten
 from celery_dblock.util.threads import heartbeat
+from celery_dblock.util.times import parse_time
 from celery_dblock.util.units import LONGEST, SECOND, Duration, brief, parse_duration
 from celery_dblock.worker.stand_in import SentCall, StandInWorker
 
@@ -70,6 +74,7 @@ class LockTester:
     def __init__(self) -> None:
         self._backend = _StoppedClockBackend()
         self._worker = StandInWorker()
+        self._began = self._backend.time
 
     def send(self, task: Any, /, *args: Any, **kwargs: Any) -> SentCall:
         """Handle a call as a worker would. If it must wait, it is parked, and runs during a later `advance`.
@@ -85,21 +90,43 @@ class LockTester:
         """
         return self._worker.send(_locked(task), args, kwargs)
 
-    def advance(self, duration: Duration) -> None:
+    def advance(self, duration: Duration | datetime) -> None:
         """Move the store's clock forward, and run each call from `send` at the moment when its turn comes.
 
         Args:
-            duration: Seconds, a timedelta, or text such as "10m".
+            duration: Seconds, a timedelta, or text such as "10m". Or a datetime to move it to, in UTC unless it says.
 
         Example::
 
             dblock.advance("10m")
         """
-        length = checked(f"advance({brief(duration)})", duration, lambda value: parse_duration(value, least=0))
-        until = self._backend.time + length
+        until = checked(f"advance({brief(duration)})", duration, self._parse_end)
         while (due := self._worker.run_due_calls()) is not None and due <= until:
             self._backend.sleep(max(due - self._backend.time, 1) / SECOND)
         self._backend.sleep(max(until - self._backend.time, 0) / SECOND)
+
+    def due_entries(self, app: Celery | None = None) -> list[str]:
+        """Return an entry's name for each slot that a beat would have sent, the earliest first. Nothing is sent.
+
+        Each call goes on from the one before, and the first from the start of the test.
+
+        Args:
+            app: The app whose entries to look at, of every source. The default is the current app.
+
+        Example::
+
+            Schedules(app).save("report-42", "tasks.report", "@hourly")
+            dblock.advance("2h")
+            assert dblock.due_entries(app).count("report-42") == 2
+        """
+        return run_beat(app_or_default(app), self._began)
+
+    def _parse_end(self, value: object) -> int:
+        if not isinstance(value, datetime):
+            return self._backend.time + parse_duration(value, least=0)
+        if (until := parse_time(value, timezone.utc)) < self._backend.time:
+            raise ValueError("the clock is past that time, and cannot go back")
+        return until
 
     @contextmanager
     def hold(self, task: Any, /, *args: Any, **kwargs: Any) -> Iterator[Lease]:

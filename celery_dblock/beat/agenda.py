@@ -1,5 +1,6 @@
-"""Visits each entry's record only when something may be due, so that an idle beat does next to nothing."""
+"""Visits the entries that a beat has loaded, each only when something may be due, so that idling costs little."""
 
+import contextlib
 import heapq
 import itertools
 import logging
@@ -9,32 +10,40 @@ from collections.abc import Iterable
 
 from celery import uuid
 
-from celery_dblock import signals
-from celery_dblock.beat import asking, ledger
+from celery_dblock.beat import asking, ledger, pauses, visits
+from celery_dblock.beat.claims import ClaimSender, new_token
 from celery_dblock.beat.entries import Entry
 from celery_dblock.beat.questioner import Questioner
-from celery_dblock.beat.sender import Sender, Unsendable
+from celery_dblock.beat.sender import Sender
 from celery_dblock.beat.slots import UserWritten
 from celery_dblock.beat.sources.base import Source
 from celery_dblock.errors import StoreUnavailable
 from celery_dblock.stores.base import Record
+from celery_dblock.stores.retrying import within
 from celery_dblock.stores.rules import as_rule
 from celery_dblock.stores.store import Store
 from celery_dblock.telemetry import logs
 from celery_dblock.util import jitter
-from celery_dblock.util.units import SECOND, to_datetime
+from celery_dblock.util.units import SECOND
 
 _LONGEST_SLEEP = 600.0
 """An entry is looked at this often in any case, since this host's clock and the store's drift apart."""
 
 _AFTER_TROUBLE = 1.0
+_TIME_TO_READ_A_PAUSE = 0.5
 
 
 class Agenda:
-    """Keeps the entries in order of their next visit. A visit claims the due slots, sends them, and confirms them."""
+    """Keeps the entries in order of their next visit. A visit claims the due slots, sends them, and confirms them.
 
-    def __init__(self, store: Store, sender: Sender, source: Source, scheduler: object) -> None:
-        self._store = store
+    If `store` is private to this replica, `shared` is the one that has the entries' pauses.
+    """
+
+    def __init__(
+        self, store: Store, sender: Sender, source: Source, scheduler: object, shared: Store | None = None
+    ) -> None:
+        self._store, self._shared = store, shared
+        self._claims = ClaimSender(store, sender, source, scheduler)
         self._sender = sender
         self._source = source
         self._scheduler = scheduler
@@ -101,18 +110,13 @@ class Agenda:
         if not entry.loaded_at:
             now = self._store.clock() or self._store.read(key)[1]
             entry.loaded_at = now - round((time.monotonic() - self._loaded[entry.name]) * SECOND)
+        if self._shared:
+            self._copy_pauses(key, self._shared)
         visit, question, record = self._claim(entry, can_send)
         answered = time.monotonic()
         _learn(entry, visit)
-        _announce(entry, visit, self._scheduler)
-
-        failed = [claim for claim in visit.claims if not self._send(entry, claim, visit.now, answered)]
-        if visit.claims:
-            done = [claim for claim in visit.claims if claim not in failed]
-            record = self._store.update(key, as_rule(ledger.Ledger, ledger.confirm, done, failed), record)[1]
-        self._records[entry.name] = record
-        if visit.has_ended and not failed:
-            self._source.on_ended(entry, visit.one_off_slot)
+        _warn_if_shared(entry, visit)
+        failed, self._records[entry.name] = self._claims.follow_up(entry, visit, record)
 
         wait = math.inf if visit.next_visit is None else (visit.next_visit - visit.now) / SECOND
         if failed:
@@ -127,12 +131,15 @@ class Agenda:
         else:
             self._plan(entry, answered + min(wait, jitter.around(_LONGEST_SLEEP)))
 
-    def _claim(self, entry: Entry, can_send: bool) -> tuple[ledger.Visit, asking.Question | None, Record]:
-        key, known = ledger.key_of(entry.name), self._records.pop(entry.name, None)
-        # The ledger adds two digits for each claim. That makes each token a whole UUID, which serves as the task id.
-        token = uuid()[:-2]
+    def _copy_pauses(self, key: str, shared: Store) -> None:
+        """Such an entry must not depend on the store, so in an outage it stays as it was."""
+        with contextlib.suppress(StoreUnavailable), within(_TIME_TO_READ_A_PAUSE):
+            self._store.update(key, as_rule(ledger.Ledger, pauses.copy, ledger.Ledger(*shared.read(key)).pauses))
+
+    def _claim(self, entry: Entry, can_send: bool) -> tuple[visits.Visit, asking.Question | None, Record]:
+        key, known, token = ledger.key_of(entry.name), self._records.pop(entry.name, None), new_token()
         if (questioner := self._questioners.get(entry.name)) is None:
-            visit, record = self._store.update(key, as_rule(ledger.Ledger, ledger.visit, entry, token, can_send), known)
+            visit, record = self._store.update(key, as_rule(ledger.Ledger, visits.visit, entry, token, can_send), known)
             return visit, None, record
         rule = as_rule(ledger.Ledger, asking.visit, entry, token, can_send, questioner.replica())
         (visit, question), record = self._store.update(key, rule, known)
@@ -140,25 +147,8 @@ class Agenda:
         questioner.yes = None
         return visit, question, record
 
-    def _send(self, entry: Entry, claim: ledger.Claim, now: int, answered: float) -> bool:
-        """Returns False if the slot must be tried again."""
-        self._source.on_claimed(entry, claim)
-        about = {"entry": entry.name, "slot": to_datetime(claim.slot)}
-        try:
-            task_id = self._sender.send(entry, claim.slot, claim.token)
-        except Unsendable as error:
-            message = f"Entry {entry.name} cannot be sent: {error}"
-            logs.log_trouble(f"unsendable {entry.name}", logging.ERROR, "entry_unsendable", message, entry=entry.name)
-            signals.slot_missed.send(self._scheduler, count=1, reason="unsendable", **about)
-            return True
-        if task_id:
-            lateness = (now - claim.slot) / SECOND + time.monotonic() - answered
-            takeover = claim.attempt > 1
-            signals.slot_sent.send(self._scheduler, task_id=task_id, lateness=lateness, takeover=takeover, **about)
-        return task_id is not None
 
-
-def _learn(entry: Entry, visit: ledger.Visit) -> None:
+def _learn(entry: Entry, visit: visits.Visit) -> None:
     entry.last_seen = visit.last
     # It was loaded in the future only if the store's clock has since gone back.
     entry.loaded_at = min(entry.loaded_at, visit.now)
@@ -167,9 +157,7 @@ def _learn(entry: Entry, visit: ledger.Visit) -> None:
         entry.last_run_at, entry.has_never_run = None, entry.is_overdue(visit.sent)
 
 
-def _announce(entry: Entry, visit: ledger.Visit, scheduler: object) -> None:
-    for slot, count, reason in visit.missed:
-        signals.slot_missed.send(scheduler, entry=entry.name, slot=to_datetime(slot), count=count, reason=reason)
+def _warn_if_shared(entry: Entry, visit: visits.Visit) -> None:
     if visit.other_queue:
         message = (
             f"Entry {entry.name} was last sent to the queue {visit.other_queue}, not {entry.queue}. "

@@ -7,9 +7,10 @@ it stops visiting. A yes becomes a claim like any other.
 
 from typing import NamedTuple
 
-from celery_dblock.beat import ledger as rules
+from celery_dblock.beat import visits
 from celery_dblock.beat.entries import Entry
-from celery_dblock.beat.ledger import CLAIM_TIME, Asker, LastYes, Ledger, Visit
+from celery_dblock.beat.ledger import CLAIM_TIME, Asker, LastYes, Ledger
+from celery_dblock.beat.visits import Visit
 from celery_dblock.util.units import SECOND
 
 _LONGEST_ABSENCE = 30 * SECOND
@@ -65,14 +66,14 @@ def visit(
     ledger: Ledger, now: int, entry: Entry, token: str, can_send: bool, replica: Replica
 ) -> tuple[Visit, Question | None]:
     """Visit as for any entry, and claim a slot for the replica's yes. There is a question if the replica is to ask."""
-    is_active = can_send and not entry.is_removed and now >= entry.not_before
+    is_active = can_send and not (entry.is_removed or ledger.is_paused) and now >= entry.not_before
     claimed = Visit(now)
-    if is_active and not rules.has_ended(ledger, now, entry) and replica.yes and replica.yes.after == ledger.sent:
+    if is_active and not visits.has_ended(ledger, now, entry) and replica.yes and replica.yes.after == ledger.sent:
         _accept(ledger, now, entry, token, replica.name, replica.yes, claimed)
-    result = rules.visit(ledger, now, entry, token, can_send)
+    result = visits.visit(ledger, now, entry, token, can_send)
     result.missed += claimed.missed
     result.other_queue = claimed.other_queue
-    if entry.is_removed or rules.has_ended(ledger, now, entry):
+    if entry.is_removed or visits.has_ended(ledger, now, entry):
         return result, None
     if not is_active:
         result.visit_by(max(entry.not_before, now + SECOND))
@@ -91,7 +92,7 @@ def _accept(ledger: Ledger, now: int, entry: Entry, token: str, replica: str, ye
     # The class's own time is the more exact, unless its host's clock is wrong.
     is_plausible = max(now - CLAIM_TIME, ledger.sent or 0) < yes.clock <= now + SECOND
     slot = yes.clock if is_plausible else now + (now == ledger.sent)
-    rules.add_claims(ledger, now, entry, token, [slot], result)
+    visits.add_claims(ledger, now, entry, token, [slot], result)
     # Beats that know nothing of `last_yes` give the class the cursor as its last run.
     ledger.sent, ledger.cursor, ledger.fingerprint, ledger.edit = slot, max(slot, yes.clock), entry.fingerprint, None
     ledger.last_yes = LastYes(

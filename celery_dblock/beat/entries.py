@@ -1,17 +1,20 @@
 """A schedule entry, with its timetable and its options checked."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import datetime, timezone
+from datetime import datetime, timezone, tzinfo
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from celery import Celery
 
-from celery_dblock.beat.slots import Crontab, Timetable, UserWritten, overrides, timetable_of
+from celery_dblock.beat.slots import Crontab, Timetable, UserWritten, overrides, timetable_of, zone_of
 from celery_dblock.settings import checked, one_of, parse_catchup, suggestion
 from celery_dblock.util.text import digest
-from celery_dblock.util.units import MINUTE, SECOND, to_moment
+from celery_dblock.util.times import parse_zone
+from celery_dblock.util.units import MINUTE, SECOND, brief, to_moment
 
-OPTIONS = ("dblock_catchup", "dblock_every_replica")
+OPTIONS = ("dblock_catchup", "dblock_every_replica", "dblock_timezone")
 
 
 @dataclass(eq=False)
@@ -25,13 +28,20 @@ class Entry:
     max_lateness: int | None = None
     last_run_at: int | None = None
     """The last run that the user has given. It counts only when the store first sees the entry."""
+    zone: tzinfo = timezone.utc
+    one_off: str | None = None
+    """For a one-off, this changes each time that the user sets it up to fire. Each value fires once."""
 
     # Only django-celery-beat's rows have these.
     not_before: int = 0
     not_after: int | None = None
     has_never_run: bool = False
-    one_off: str | None = None
-    """For a one-off, this changes each time that the user sets it up to fire. Each value fires once."""
+
+    # Only stored entries have these.
+    begins_after: int = 0
+    """Where its slots start if the store has no ledger for it yet."""
+    read_at: int = 0
+    """When it was read. It may have changed since, so it says nothing about later slots."""
 
     # The rest is this replica's own knowledge of the entry.
     loaded_at: int = 0
@@ -72,22 +82,39 @@ def entry_of(
     app: Celery, message: Any, default_catchup: str, last_run_at: object = None, is_always_asked: bool = False
 ) -> Entry:
     """`is_always_asked` says that the scheduler has an ``is_due`` of its own, which then decides for every entry."""
-    options = message.options
-    if unknown := [name for name in options if name.startswith("dblock_") and name not in OPTIONS]:
-        raise ValueError(f"there is no option {unknown[0]}: {suggestion(unknown[0], OPTIONS)}")
-    catchup = checked("dblock_catchup", options.get("dblock_catchup", default_catchup), parse_catchup)
-    every_replica = checked("dblock_every_replica", options.get("dblock_every_replica", False), one_of(True, False))
-    timetable = timetable_of(message.schedule, app.timezone)
+    own_zone = zone_in(message.options)
+    zone = own_zone or zone_of(message.schedule, app.timezone)
+    timetable = timetable_of(message.schedule, app.timezone, zone)
     if isinstance(timetable, Crontab):
         # A crontab that can never match raises here, so that it is reported once and not at every visit.
         timetable.next_after(to_moment(app.now()))
     if is_always_asked or overrides(message, "is_due"):
         timetable = UserWritten(timetable.definition)
-    bounds = [MINUTE] if catchup == "none" else []
-    if (deadline := app.conf.beat_cron_starting_deadline) is not None:
+    if own_zone and isinstance(timetable, UserWritten):
+        raise ValueError("dblock_timezone has no effect where your own code says when an entry is due: remove it")
+    entry = with_options(Entry(str(message.name), message, timetable, zone=zone), default_catchup)
+    entry.last_run_at = None if last_run_at is None else checked("last_run_at", last_run_at, _parse_time)
+    return entry
+
+
+def with_options(entry: Entry, default_catchup: str) -> Entry:
+    """Check the options of an entry's message, and set the fields that they decide."""
+    options = entry.message.options
+    if unknown := [name for name in options if name.startswith("dblock_") and name not in OPTIONS]:
+        raise ValueError(f"there is no option {unknown[0]}: {suggestion(unknown[0], OPTIONS)}")
+    entry.catchup = checked("dblock_catchup", options.get("dblock_catchup", default_catchup), parse_catchup)
+    every_replica = options.get("dblock_every_replica", False)
+    entry.every_replica = checked("dblock_every_replica", every_replica, one_of(True, False))
+    bounds = [MINUTE] if entry.catchup == "none" else []
+    if (deadline := entry.message.app.conf.beat_cron_starting_deadline) is not None:
         bounds.append(max(round(deadline * SECOND), SECOND))
-    last = None if last_run_at is None else checked("last_run_at", last_run_at, _parse_time)
-    return Entry(str(message.name), message, timetable, catchup, every_replica, min(bounds, default=None), last)
+    entry.max_lateness = min(bounds, default=None)
+    return entry
+
+
+def zone_in(options: Mapping[str, Any]) -> ZoneInfo | None:
+    given = options.get("dblock_timezone")
+    return None if given is None else checked(f"dblock_timezone={brief(given)}", given, parse_zone)
 
 
 def _parse_time(value: object) -> int:

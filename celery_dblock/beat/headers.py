@@ -11,3 +11,6 @@ TOKEN = "dblock_token"
 
 CATCHUP = "dblock_catchup"
 """Only sent if the option is "all". Such a slot waits for a busy lock, and is never dropped."""
+
+MANUAL = "dblock_manual"
+"""The call is from `Schedules.run_now` or `Schedules.backfill`. It neither obeys nor uses up ``lock_interval``."""

@@ -2,16 +2,19 @@
 
 import time
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from celery import Celery, beat
 from kombu import Connection
 
 from celery_dblock.beat import entries
 from celery_dblock.beat.agenda import Agenda
+from celery_dblock.beat.liveness import Liveness
 from celery_dblock.beat.sender import Sender
-from celery_dblock.beat.sources.base import Source, log_problem
+from celery_dblock.beat.sources.base import LoadedSource, log_problem
 from celery_dblock.beat.sources.config import ConfigSource
+from celery_dblock.beat.sources.store import StoreSource
+from celery_dblock.beat.stored.agenda import StoredAgenda
 from celery_dblock.stores.connect import log_store, store_for
 from celery_dblock.stores.memory import MemoryBackend
 from celery_dblock.stores.store import Store
@@ -21,8 +24,17 @@ _RELOAD_EVERY = 1.0
 _LONGEST_TICK = 0.5
 
 
+class _Running(NamedTuple):
+    source: LoadedSource
+    shared: Agenda
+    own: Agenda
+    """For the entries with ``dblock_every_replica``."""
+    stored: StoredAgenda
+    liveness: Liveness
+
+
 class Scheduler(beat.Scheduler):
-    """A beat scheduler that sends each slot of ``beat_schedule`` once, however many replicas run it.
+    """A beat scheduler that sends each slot of ``beat_schedule`` and of `Schedules` once, however many replicas run it.
 
     Celery makes it, with the arguments of its own ``Scheduler``. It keeps no file, and uses the app's store instead.
 
@@ -33,7 +45,7 @@ class Scheduler(beat.Scheduler):
 
     def __init__(self, app: Celery, *args: Any, **kwargs: Any) -> None:
         self._sender = Sender(self)
-        self._running: tuple[Source, Agenda, Agenda] | None = None
+        self._running: _Running | None = None
         self._reload_at = 0.0
         super().__init__(app, *args, **kwargs)
 
@@ -44,14 +56,16 @@ class Scheduler(beat.Scheduler):
 
     def tick(self, *args: Any, **kwargs: Any) -> float:
         """Send what is due, and return how many seconds beat may sleep."""
-        source, shared, own = self._running = self._running or self._start()
+        source, shared, own, stored, liveness = self._running = self._running or self._start()
+        liveness.note_tick()
         if time.monotonic() >= self._reload_at:
             self._reload_at = time.monotonic() + _RELOAD_EVERY
             if (current := source.changed_entries()) is not None:
                 self._show(current)
                 shared.load(entry for entry in current if not entry.every_replica)
                 own.load(entry for entry in current if entry.every_replica)
-        more_at = min(self._reload_at, *(agenda.work(time.monotonic() + _LONGEST_TICK) for agenda in (own, shared)))
+        agendas = (own, shared, stored)
+        more_at = min(self._reload_at, *(agenda.work(time.monotonic() + _LONGEST_TICK) for agenda in agendas))
         return float(min(max(more_at - time.monotonic(), 0), self.max_interval or _RELOAD_EVERY))
 
     def apply_async(self, entry: Any, producer: Any = None, advance: bool = True, **kwargs: Any) -> Any:
@@ -74,7 +88,9 @@ class Scheduler(beat.Scheduler):
         return self.Producer(connection.default_channel, auto_declare=False)  # type: ignore[attr-defined]
 
     def close(self) -> None:
-        """Close the connection to the broker."""
+        """Close the connection to the broker, and stop touching the heartbeat file."""
+        if self._running:
+            self._running.liveness.stop()
         self._sender.close()
         super().close()
 
@@ -83,16 +99,17 @@ class Scheduler(beat.Scheduler):
         """The line that names the store in beat's start-up banner."""
         return f"    . store -> {store_for(self.app).backend.label}"
 
-    def _start(self) -> tuple[Source, Agenda, Agenda]:
+    def _start(self) -> _Running:
         store, source = store_for(self.app), self._make_source()
         source.is_always_asked = type(self).is_due is not beat.Scheduler.is_due
         log_store(store)
         # Entries with dblock_every_replica are tracked in a store that no other replica sees.
         private = Store(MemoryBackend(), store.settings)
-        shared, own = (Agenda(each, self._sender, source, self) for each in (store, private))
-        return source, shared, own
+        shared, own = Agenda(store, self._sender, source, self), Agenda(private, self._sender, source, self, store)
+        stored = StoredAgenda(store, self._sender, StoreSource(self.app, log_problem, source.entry_class), self)
+        return _Running(source, shared, own, stored, Liveness(store))
 
-    def _make_source(self) -> Source:
+    def _make_source(self) -> LoadedSource:
         return ConfigSource(self, log_problem)
 
     def _show(self, current: list[entries.Entry]) -> None:

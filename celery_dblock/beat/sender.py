@@ -6,7 +6,7 @@ import logging
 import math
 import struct
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -138,22 +138,27 @@ class Sender:
                 del attributes["apply_async"]
 
 
-def _message_for(entry: Entry, slot: int, token: str) -> Any:
-    """Copy Celery's entry for one slot. Celery and Sentry write into its headers, which no later slot may inherit."""
+def message_with(entry: Entry, ours: Mapping[str, object]) -> Any:
+    """Copy Celery's entry for one call. Celery and Sentry write into its headers, which no later call may inherit."""
     message = _copy(entry.message)
     # Evaluated later, a lazy argument that fails to reach some server would look like a broker that is down.
     message.args = [_evaluated(value) for value in message.args or ()]
     message.kwargs = {name: _evaluated(value) for name, value in message.kwargs.items()}
     options = {name: value for name, value in message.options.items() if name not in (*OPTIONS, "producer")}
     given = {name: copy.copy(value) for name, value in (options.get("headers") or {}).items()}
+    message.options = {**options, "headers": {**given, **ours}}
+    return message
+
+
+def _message_for(entry: Entry, slot: int, token: str) -> Any:
     ours: dict[str, object] = {"celery_beat_task": True, headers.SLOT: to_datetime(slot).isoformat()}
     if not entry.every_replica:
         ours |= {headers.ENTRY: entry.name, headers.TOKEN: token}
     if entry.catchup == "all":
         ours[headers.CATCHUP] = "all"
+    message = message_with(entry, ours)
     # Celery's own retry could deliver one token twice, and both would run. The ledger retries with a new token.
-    fixed = {"headers": given | ours, "retry": False}
-    message.options = {"timeout": broker.CONFIRM_TIMEOUT, **options, **fixed}
+    message.options = {"timeout": broker.CONFIRM_TIMEOUT, **message.options, "retry": False}
     return message
 
 

@@ -16,6 +16,7 @@ from celery_dblock.util.units import DAY, HOUR, MINUTE, to_datetime, to_moment
 
 MOST_SLOTS = 1000
 _LIBRARIES = ("celery.", "django_celery_beat.")
+_DECIDING = ("is_due", "remaining_estimate", "remaining_delta")
 _COMPUTABLE = ("run_every", "seconds", "minute", "hour", "day_of_week", "day_of_month", "month_of_year")
 
 
@@ -139,15 +140,24 @@ def overrides(instance: object, *names: str) -> bool:
     return any(not owner.__module__.startswith(_LIBRARIES) for owner in owners if owner)
 
 
-def timetable_of(schedule: Any, zone: tzinfo) -> Timetable:
+def zone_of(schedule: Any, app_zone: tzinfo) -> tzinfo:
+    """Return the zone of a schedule's own clock, if it has one, or else the app's."""
+    is_stock = hasattr(schedule, "is_due") and not overrides(schedule, *_DECIDING)
+    zone = (is_stock and _has_own_clock(schedule) and schedule.now().tzinfo) or app_zone
+    # Given to datetime(), a pytz zone would use one offset all year.
+    return ZoneInfo(name) if (name := getattr(zone, "zone", None)) else zone
+
+
+def timetable_of(schedule: Any, app_zone: tzinfo, zone: tzinfo | None = None) -> Timetable:
+    """`zone` is the entry's, if it has one of its own."""
     if not hasattr(schedule, "is_due"):
         raise ConfigurationError(f"its schedule is {schedule!r}: give seconds, a timedelta, a crontab or the like")
     # A subclass that changes when it is due is user-written, whatever it inherits from.
-    if overrides(schedule, "is_due", "remaining_estimate", "remaining_delta"):
+    if overrides(schedule, *_DECIDING):
         return UserWritten(f"{type(schedule).__module__}.{type(schedule).__qualname__}")
-    timetable = _stock_timetable(schedule, zone)
+    timetable = _stock_timetable(schedule, zone or zone_of(schedule, app_zone))
     # A period or a field that is computed may be different each time that Celery reads it.
-    if overrides(schedule, *_COMPUTABLE) or "is_due" in vars(schedule) or _has_own_zone(schedule, zone):
+    if overrides(schedule, *_COMPUTABLE) or "is_due" in vars(schedule) or _has_own_zone(schedule, app_zone):
         return UserWritten(timetable.definition)
     return timetable
 
@@ -164,11 +174,6 @@ def _has_own_clock(schedule: Any) -> bool:
 
 
 def _stock_timetable(schedule: Any, zone: tzinfo) -> Timetable:
-    if _has_own_clock(schedule):
-        zone = schedule.now().tzinfo or zone
-    # Given to datetime(), a pytz zone would use one offset all year.
-    if name := getattr(zone, "zone", None):
-        zone = ZoneInfo(name)
     if isinstance(schedule, schedules.crontab):
         return Crontab(schedule, zone)
     if isinstance(schedule, schedules.solar):

@@ -10,7 +10,8 @@ from celery_dblock.errors import DblockError
 
 class _Group(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        importlib.import_module("celery_dblock.cli.commands")
+        for module in ("commands", "entries"):
+            importlib.import_module(f"celery_dblock.cli.{module}")
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> object:
@@ -29,7 +30,7 @@ class _Group(click.Group):
 @click.group(cls=_Group)
 @click.pass_context
 def dblock(ctx: click.Context, /, **_: object) -> None:
-    """Inspect, steer and free locks, and check the store."""
+    """Inspect, steer and free locks and schedule entries, and check the store."""
     # The command reports a failure itself, so the log must not print it too.
     logging.getLogger("celery_dblock").addHandler(logging.NullHandler())
     ctx.obj = ctx.obj.app

@@ -3,11 +3,9 @@
 import contextlib
 import time
 from collections.abc import Iterator
-from datetime import timezone
 
 import click
 from celery import Celery
-from dateutil.parser import isoparse
 from kombu.exceptions import OperationalError
 
 from celery_dblock.cli import dblock
@@ -15,7 +13,6 @@ from celery_dblock.cli.output import clock, json_option, print_json, print_json_
 from celery_dblock.cli.steering import describe
 from celery_dblock.control import checks, steering, upkeep
 from celery_dblock.control.locks import Locks
-from celery_dblock.control.schedules import Schedules
 from celery_dblock.telemetry.logs import explain
 from celery_dblock.util.text import printable
 
@@ -163,28 +160,6 @@ def requeue(app: Celery, key: str | None, as_json: bool) -> None:
         say(f"Sent {requeued} call(s) to the broker.")
     if count := upkeep.count_unfinished(app, key):
         say(f"{count} more are running. If their worker has died, run this again when their lease has ended.", err=True)
-
-
-@dblock.command()
-@click.option("--after", metavar="TIME", help="List the slots after this ISO 8601 time (UTC unless it says), not now.")
-@click.option("--next", "count", type=click.IntRange(1, 10_000), default=1, metavar="N", help="Slots to list for each.")
-@json_option
-@click.pass_obj
-def schedule(app: Celery, after: str | None, count: int, as_json: bool) -> None:
-    """Show each entry's last and next slots."""
-    try:
-        start = None if after is None else isoparse(after.strip())
-    except ValueError:
-        raise click.ClickException(f"--after {after!r} is not valid: give a time such as 2030-01-31T09:00Z") from None
-    schedules = Schedules(app)
-    for problem in schedules.problems.values():
-        say(problem, err=True)
-    entries = schedules.list(start and start.replace(tzinfo=start.tzinfo or timezone.utc), count)
-    if as_json:
-        print_json_array(entries)
-    else:
-        rows = ([entry.name, clock(entry.last), " ".join(map(clock, entry.next)) or "-"] for entry in entries)
-        print_table(("Entry", "Last slot", "Next slots"), rows, "There are no entries.")
 
 
 @dblock.command()

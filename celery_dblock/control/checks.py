@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from celery import Celery
 
-from celery_dblock.control.schedules import Schedules
+from celery_dblock.control.entries import Entries
 from celery_dblock.errors import ConfigurationError, DblockError, StoreUnavailable
 from celery_dblock.locks.acquisition import random_id
 from celery_dblock.stores.connect import store_for
@@ -17,12 +17,17 @@ from celery_dblock.tasks.options import options_of
 from celery_dblock.util.units import SECOND
 from celery_dblock.waiting.choice import choose
 from celery_dblock.worker import bootstep
+from celery_dblock.worker.patches import lock_annotated_tasks
 
 
 def check(app: Celery) -> tuple[str, int, list[str], list[str]]:
     """Return the store's label, the number of locked tasks, what there is to say of waiting, and the problems."""
-    entry_problems, store = Schedules(app).problems.values(), store_for(app)
-    problems = [*_store_problems(store), *_task_problems(app), *entry_problems]
+    entries, store = Entries(app), store_for(app)
+    lock_annotated_tasks(app)
+    problems = list(_store_problems(store))
+    for _ in entries.own.each() if problems else entries.each():
+        pass  # Reading an entry checks it.
+    problems += [*_task_problems(app), *entries.problems.values()]
     waiting = []
     try:
         if not problems:

@@ -1,70 +1,234 @@
-"""Looks at an app's schedule entries as a beat would, without writing or sending anything."""
+"""Adds, changes and steers an app's schedule entries while its beats are running."""
 
+import builtins
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
-from datetime import datetime
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import date, tzinfo
+from typing import Any
 
 from celery import Celery
+from celery.result import AsyncResult
 
-from celery_dblock.beat import Scheduler, ledger
+from celery_dblock.beat import forecast, ledger, manual, pauses
 from celery_dblock.beat.entries import Entry
-from celery_dblock.beat.slots import Interval, RelativeInterval, UserWritten
-from celery_dblock.beat.sources.config import ConfigSource
-from celery_dblock.errors import ConfigurationError
-from celery_dblock.stores.connect import store_for
-from celery_dblock.util.units import LONGEST, to_datetime, to_moment
-from celery_dblock.worker.patches import lock_annotated_tasks
+from celery_dblock.beat.slots import MOST_SLOTS, UserWritten
+from celery_dblock.beat.sources.base import log_problem
+from celery_dblock.beat.stored import definitions
+from celery_dblock.control.entries import Entries, EntryStatus
+from celery_dblock.errors import ConfigurationError, DblockError
+from celery_dblock.settings import checked
+from celery_dblock.stores.rules import as_rule
+from celery_dblock.util.times import parse_time
+from celery_dblock.util.units import brief, to_datetime
 
-
-@dataclass(frozen=True)
-class EntryStatus:
-    name: str
-    last: datetime | None
-    next: list[datetime]
+_PLACES = {"config": "beat_schedule", "django": "django-celery-beat or beat_schedule"}
 
 
 class Schedules:
-    """Imports the app's tasks, since their modules may add entries."""
+    """An app's entries: those that you save in its store, and those of ``beat_schedule`` or django-celery-beat.
+
+    Every beat follows a change within two seconds. The first use imports the app's tasks, as a beat does.
+
+    Args:
+        app: The app whose store and entries to use.
+
+    Example::
+
+        Schedules(app).save("report-42", "tasks.report", "0 9 * * mon-fri", timezone="Europe/Paris", args=[42])
+    """
 
     def __init__(self, app: Celery) -> None:
-        app.loader.import_default_modules()
-        app.finalize()
-        lock_annotated_tasks(app)
         self._app = app
-        self.problems: dict[str, str] = {}
-        """What is wrong with each entry that a beat would leave out."""
-        if "django" in str(app.conf.beat_scheduler).lower():
-            from celery_dblock.beat.sources.django import DjangoSource
 
-            entries = DjangoSource(app, self.problems.__setitem__).changed_entries()
-        else:
-            entries = ConfigSource(Scheduler(app), self.problems.__setitem__).changed_entries()
-        if entries is None:
-            raise ConfigurationError("django-celery-beat's tables cannot be read: check DATABASES, and run migrate")
-        self._entries = entries
+    def save(
+        self,
+        name: str,
+        task: Any,
+        schedule: object,
+        *,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        options: Mapping[str, Any] | None = None,
+        timezone: str | tzinfo | None = None,
+    ) -> None:
+        """Create or replace a stored entry. Saving the same again changes nothing, and no save ends a pause.
 
-    def list(self, after: datetime | None = None, count: int = 1) -> Iterator[EntryStatus]:
-        """Yield each entry with its last slot, and its next `count` slots after a time, which by default is now."""
-        for entry in self._entries:
-            data, now = store_for(self._app).read(ledger.key_of(entry.name))
-            record = ledger.Ledger(data, now)
-            cursor = record.cursor or (entry.timetable.resume_after(entry.last_run_at, now) if entry.last_run_at else 0)
-            upcoming = _upcoming(entry, cursor, now if after is None else to_moment(after))
-            slots = list(map(to_datetime, itertools.islice(upcoming, 1 if entry.one_off else count)))
-            yield EntryStatus(entry.name, to_datetime(record.sent) if record.sent else None, slots)
+        Args:
+            name: At most 200 bytes of text, which no entry of another source has.
+            task: A task, or its name.
+            schedule: A duration, five-field cron text, a ``crontab``, a ``solar``, or a time for one run. That is an
+                aware datetime or ISO 8601 text, and the entry is removed afterwards.
+            args, kwargs: The task's arguments, which must be JSON. The whole entry may have 64 KiB.
+            options: Those of ``apply_async``, such as ``queue``, and ``dblock_catchup``.
+            timezone: The zone of cron text, and of a time that names none. The default is the app's, as it is now.
+
+        Example::
+
+            Schedules(app).save("digest-7", "tasks.digest", "@daily", kwargs={"user": 7}, options={"queue": "mail"})
+        """
+        name, entries = checked(f"The name {brief(name)}", name, definitions.parse_name), Entries(self._app)
+        definition = definitions.define(self._app, name, task, schedule, args, kwargs, options, timezone)
+        if entries.own.has(name):
+            place = _PLACES[entries.own.kind]
+            raise ConfigurationError(f"Entry {name} is not saved: {place} has that name, so choose another")
+        entries.stored.catalog.save(name, definition)
+
+    def get(self, name: str) -> EntryStatus | None:
+        """Return an entry of any source, or None if there is none.
+
+        Args:
+            name: The entry's name.
+
+        Example::
+
+            if entry := Schedules(app).get("report-42"):
+                print("the next report is at", entry.next)
+        """
+        entries = Entries(self._app)
+        return entries.status(*found)[0] if (found := entries.find(_text(name))) else None
+
+    def list(self, prefix: str = "") -> Iterator[EntryStatus]:
+        """Yield the entries of every source, reading a page at a time. One that is not valid is logged and left out.
+
+        Args:
+            prefix: Yield only those whose names start with this.
+
+        Example::
+
+            paused = [entry.name for entry in Schedules(app).list("report-") if entry.paused]
+        """
+        return (status for status, _ in Entries(self._app, log_problem).statuses(_text(prefix), None, 1))
+
+    def delete(self, name: str) -> bool:
+        """Remove a stored entry with its pause, and return whether there was one. Calls that were sent still run.
+
+        Args:
+            name: The entry's name.
+
+        Example::
+
+            Schedules(app).delete("report-42")
+        """
+        entries = Entries(self._app)
+        is_taken = entries.own.has(_text(name))
+        if is_taken and not entries.stored.has(name):
+            raise ConfigurationError(f"Entry {name} is from {_PLACES[entries.own.kind]}: remove it there, or pause it")
+        return entries.stored.catalog.delete(name, keeps_ledger=is_taken)
+
+    def pause(self, name: str) -> None:
+        """Skip the slots of an entry of any source, until `resume`.
+
+        Args:
+            name: The entry's name.
+
+        Example::
+
+            Schedules(app).pause("nightly")
+        """
+        entries = Entries(self._app)
+        if entries.source_of(_text(name)):
+            entries.store.update(ledger.key_of(name), as_rule(ledger.Ledger, pauses.pause))
+            if entries.source_of(name):
+                return
+            # It has been deleted meanwhile, and its pause would stay for ever.
+            entries.stored.catalog.delete(name, keeps_ledger=False)
+        raise _unknown(name)
+
+    def resume(self, name: str) -> bool:
+        """End an entry's pause, and return whether it had one. This also works for an entry that is gone.
+
+        Args:
+            name: The entry's name.
+
+        Example::
+
+            Schedules(app).resume("nightly")
+        """
+        entries = Entries(self._app)
+        source, was_paused = entries.source_of(_text(name)), entries.ledger_of(name)[0].is_paused
+        if not (source or was_paused):
+            raise _unknown(name)
+        entries.store.update(ledger.key_of(name), as_rule(ledger.Ledger, pauses.resume))
+        if source is entries.stored:
+            entries.stored.catalog.remind(name)
+        return was_paused
+
+    def run_now(self, name: str) -> "AsyncResult[Any]":
+        """Send an entry's call, even if it is paused. Its ``dblock_slot`` is the present time.
+
+        The call waits for a busy lock, and neither obeys nor uses up ``lock_interval``.
+
+        Args:
+            name: The entry's name.
+
+        Example::
+
+            print("sent as", Schedules(app).run_now("nightly").id)
+        """
+        entries = Entries(self._app)
+        return manual.send(_existing(entries, name), entries.ledger_of(name)[1])
+
+    def backfill(self, name: str, start: date | str, end: date | str) -> "builtins.list[AsyncResult[Any]]":
+        """Send a call for each slot in a range, whether or not it has run before, on the terms of `run_now`.
+
+        The results are in the order of the slots. A range with more than 1,000 is an error, and sends nothing.
+
+        Args:
+            name: The entry's name.
+            start, end: Each is a datetime, a date or ISO 8601 text, and is in the entry's zone unless it has its own.
+                A slot at `start` is sent, and one at `end` is not.
+
+        Example::
+
+            print(len(Schedules(app).backfill("nightly", "2026-03-01", "2026-03-04")), "calls are sent")
+        """
+        return send_slots(*slots_to_backfill(self._app, name, start, end))
 
 
-def _upcoming(entry: Entry, cursor: int, after: int) -> Iterator[int]:
-    timetable = entry.timetable
-    # A user's own schedule class can only say whether it is due now.
-    if isinstance(timetable, UserWritten):
-        return
-    last = max(after, entry.not_before - 1, cursor if entry.last_run_at else 0)
-    if isinstance(timetable, Interval) and (grid := max(cursor, entry.not_before)):
-        last -= (last - grid) % timetable.period
-    elif isinstance(timetable, RelativeInterval) and 0 < cursor < last:
-        last = [cursor, *timetable.due(cursor, last)[0]][-1]
-    end = entry.not_after or after + LONGEST
-    while (slot := timetable.next_after(last)) is not None and slot < end:
-        yield (last := slot)
+def send_slots(entry: Entry, slots: list[int]) -> "list[AsyncResult[Any]]":
+    results: list[AsyncResult[Any]] = []
+    for slot in slots:
+        try:
+            results.append(manual.send(entry, slot))
+        except Exception as error:
+            if not results:
+                raise
+            done = f"Only {len(results)} of the {len(slots)} slots of {entry.name} are sent"
+            raise DblockError(f"{done}: go on from {to_datetime(slot).isoformat()}. {error!r}") from error
+    return results
+
+
+def slots_to_backfill(app: Celery, name: str, start: object, end: object) -> tuple[Entry, list[int]]:
+    entries = Entries(app)
+    entry = _existing(entries, name)
+    if isinstance(entry.timetable, UserWritten):
+        raise ConfigurationError(f"Entry {name} has no known slots, since your own code says when it is due: run it")
+    first, stop = (
+        checked(f"The {label} {brief(value)}", value, lambda each: parse_time(each, entry.zone))
+        for label, value in (("start", start), ("end", end))
+    )
+    if stop <= first:
+        raise ConfigurationError("The range is empty: give an end that is after the start. The end is not included")
+    in_range = itertools.takewhile(stop.__gt__, forecast.slots_after(entry, *entries.ledger_of(name), first - 1))
+    if len(slots := list(itertools.islice(in_range, MOST_SLOTS + 1))) > MOST_SLOTS:
+        latest = to_datetime(slots[-1]).isoformat()
+        raise ConfigurationError(
+            f"The range has more than {MOST_SLOTS:,} slots of {name}: end it at {latest} or before"
+        )
+    return entry, slots
+
+
+def _existing(entries: Entries, name: str) -> Entry:
+    if (found := entries.find(_text(name))) is None:
+        raise _unknown(name)
+    return found[1]
+
+
+def _text(name: object) -> str:
+    if not isinstance(name, str):
+        raise ConfigurationError(f"The name {brief(name)} is not valid: give it as text")
+    return name
+
+
+def _unknown(name: str) -> ConfigurationError:
+    return ConfigurationError(f"There is no entry {brief(name)}: `dblock schedule` lists them")

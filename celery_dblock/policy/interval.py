@@ -16,12 +16,12 @@ def check(record: LockRecord, now: int, attempt: Attempt) -> Wait | None:
 
 
 def count_start(record: LockRecord, now: int, attempt: Attempt) -> None:
-    """Begin a new interval, unless this is a retry. A call that starts again after a kill begins one too.
+    """Begin a new interval, except for a retry or a manual run. A call that starts again after a kill begins one too.
 
     A task with no interval also records its start, if another task that shares the lock has one.
     """
     interval = attempt.limits.interval
-    if (interval or record.start) and (attempt.limits.spaces_repeats or not attempt.retries):
+    if (interval or record.start) and (attempt.limits.spaces_repeats or not (attempt.retries or attempt.is_manual)):
         before = record.start or Start(0, 0, 0, None)
         expires = max(before.expires, now + (interval or 0))
         record.start = Start(expires, _start_time(record, now, attempt), interval or before.interval, attempt.task_id)

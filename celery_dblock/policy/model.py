@@ -65,7 +65,7 @@ class Arrival(enum.Enum):
     REDELIVERED = enum.auto()
     """The broker handed the message back under ``acks_late``, so it may have started before. The record may tell."""
     CATCH_UP = enum.auto()
-    """It is a slot of an entry whose ``dblock_catchup`` is "all"."""
+    """It is a slot of an entry whose ``dblock_catchup`` is "all", or an operator has sent it."""
     DUPLICATE = enum.auto()
     """Another message with the same task id has been seen running, or has finished."""
     DEFERRED_REPEAT = enum.auto()
@@ -215,6 +215,8 @@ class Attempt(NamedTuple):
     """Marks and duplicates are only kept track of at a call's main key."""
     has_own_key: bool = True
     """Whether the main key is the task's own. Otherwise it is that of the first shared limit."""
+    is_manual: bool = False
+    """An operator has run or backfilled an entry. The task's own interval does not count this call."""
 
     @property
     def number(self) -> str:
@@ -227,7 +229,7 @@ class Attempt(NamedTuple):
 
     @property
     def passes_interval(self) -> bool:
-        return bool(self.retries or self.back_offs) and not self.limits.spaces_repeats
+        return bool(self.retries or self.back_offs or self.is_manual) and not self.limits.spaces_repeats
 
     def at_each_key(self, main_key: str) -> dict[str, "Attempt"]:
         """Return what the call asks of each of its keys, the main one last. No shared limit drops a task's call."""

@@ -10,7 +10,7 @@ from celery.app.task import Context
 from dateutil.parser import isoparse
 from kombu import serialization
 
-from celery_dblock.beat.headers import CATCHUP, ENTRY, SLOT, TOKEN
+from celery_dblock.beat.headers import CATCHUP, ENTRY, MANUAL, SLOT, TOKEN
 from celery_dblock.errors import ConfigurationError
 from celery_dblock.locks.needs import Needs
 from celery_dblock.policy.model import Arrival, Attempt, Turn
@@ -44,6 +44,8 @@ class Notes(TypedDict, total=False):
     """How many times in a row the call has found the store unavailable."""
     back_offs: int
     """`Attempt.back_offs`."""
+    manual: bool
+    """`Attempt.is_manual`."""
     receipt: str
     """The fingerprint of an earlier message of this call, which may have been parked."""
 
@@ -69,6 +71,7 @@ def attempt_of(task: CeleryTask, request: Context, options: Options, needs: Need
         back_offs=notes.get("back_offs", 0),
         others=needs.others,
         has_own_key=options.needs.own_key is not None,
+        is_manual=MANUAL in (request.headers or ()),
     )
 
 
@@ -98,6 +101,8 @@ def notes_of(attempt: Attempt, earlier: Notes) -> Notes:
     notes["outages"] = earlier.get("outages", 0)
     if attempt.back_offs:
         notes["back_offs"] = attempt.back_offs
+    if attempt.is_manual:
+        notes["manual"] = True
     if "receipt" in earlier:
         notes["receipt"] = earlier["receipt"]
     return notes

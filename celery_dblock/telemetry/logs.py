@@ -113,7 +113,8 @@ def _slot_sent(sender: object, entry: str, slot: datetime, **fields: Any) -> Non
 def _slot_missed(sender: object, entry: str, slot: datetime, **fields: Any) -> None:
     which = "slot" if fields["count"] == 1 else f"{fields['count']} slots up to"
     message = f"Skipped {which} {slot.isoformat()} of {entry}: {_REASONS[fields['reason']]}"
-    log(logging.WARNING, "slot_missed", message, entry=entry, slot=slot, **fields)
+    level = logging.INFO if fields["reason"] == "paused" else logging.WARNING
+    log(level, "slot_missed", message, entry=entry, slot=slot, **fields)
 
 
 def _store_failed(store: str, error: Exception, **_: object) -> None:

@@ -63,6 +63,15 @@ def measure(value: object) -> float:
     return _spelled_duration(_short_text(value)) if isinstance(value, str) else math.nan
 
 
+def spell_duration(length: int) -> str:
+    """Return text such as "1h30m", which `parse_duration` reads back."""
+    words = []
+    for unit, size in {"d": DAY, "h": HOUR, "m": MINUTE}.items():
+        count, length = divmod(length, size)
+        words += [f"{count}{unit}"] if count else []
+    return "".join(words) + (f"{Decimal(length) / SECOND:f}s" if length or not words else "")
+
+
 def to_float(value: Any) -> float:
     """Convert as ``float`` does, but give infinity for a number that is too large, and NaN for what is no number."""
     try:

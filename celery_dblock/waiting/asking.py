@@ -71,6 +71,7 @@ class _Question:
             back_offs=(first.notes or {}).get("back_offs", 0),
             ticket=(first.ticket or now) if needs.others else 0,
             others=needs.others,
+            is_manual=(first.notes or {}).get("manual", False),
         )
         self._attempts = attempt.at_each_key(needs.key)
         self._seen: dict[str, tuple[tuple[Data, int], Record]] = {}

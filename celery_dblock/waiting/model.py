@@ -19,6 +19,9 @@ _ORDERED = "ordered"
 _NEEDS_NO_QUOTING = re.compile(r"[\w.:#-]*", re.ASCII)
 """Every call spells its keys, and this test is several times faster than quoting one."""
 
+_HEAD_START = 2**50
+"""A call that goes to the front of its lane is placed as if it had come this long ago, which is 35 years."""
+
 _PLACE = "[0-9a-f]{16}-[0-9a-f]{8}-[0-9a-f]{6}"
 
 
@@ -77,9 +80,9 @@ def _unless_ordered(route: str) -> str | None:
     return None if route == _ORDERED else route
 
 
-def new_place(now: int) -> str:
+def new_place(now: int, goes_first: bool = False) -> str:
     """A place is the time of arrival, a random part, and how often it has been passed on. Places sort as text."""
-    return f"{now:016x}-{os.urandom(4).hex()}-000000"
+    return f"{now - _HEAD_START * goes_first:016x}-{os.urandom(4).hex()}-000000"
 
 
 def passed_on(place: str) -> str:
@@ -88,7 +91,7 @@ def passed_on(place: str) -> str:
 
 
 def time_of(place: str) -> int:
-    return int(place[:16], 16)
+    return time + _HEAD_START if (time := int(place[:16], 16)) < _HEAD_START else time
 
 
 def is_place(text: str) -> bool:

@@ -20,6 +20,7 @@ from celery_dblock.locks.alarms import Alarm
 from celery_dblock.policy.model import Limits
 from celery_dblock.stores.connect import store_for
 from celery_dblock.stores.items import CollectionsDenied, Item
+from celery_dblock.stores.presence import Presence
 from celery_dblock.tasks.options import limits_of
 from celery_dblock.telemetry import logs
 from celery_dblock.util.threads import dispatching
@@ -83,6 +84,7 @@ class Dispatcher:
         self._endings = Endings(app, self.route, self.on_the_side, consumer.send_event)
         self._accept = prepare_accept_content(app.conf.accept_content)
         self._sweep = Sweep(lambda task: digest_of(self.limits_of(task)))
+        self._presence = Presence("workers")
         self._chores: deque[tuple[float, Job]] = deque()
         self._due: dict[Lane, _Due] = {}
         """In the order in which they get the worker's room."""
@@ -239,6 +241,7 @@ class Dispatcher:
                 anyway = 0 if alarm.route == alarms.ANY_WORKER else math.inf
                 self._expect(Lane.named(alarm.lane), 0, anyway).rung[item.position] = item
         self.parker.clear_receipts(self._calls)
+        self._presence.renew(store, served)
 
     def _expect(self, lane: Lane, with_room: float, anyway: float) -> _Due:
         due = self._due.setdefault(lane, _Due(with_room, anyway))

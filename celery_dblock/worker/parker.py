@@ -164,7 +164,9 @@ class Parker:
         elif lane.is_ordered:
             place = order.next_place(calls, lane)
         else:
-            place = new_place(self._time_of(calls, refused))
+            # Behind calls that wait for the interval, a manual run would have to wait for that too.
+            goes_first = bool(options.limits.interval and refused.park.notes.get("manual"))
+            place = new_place(self._time_of(calls, refused), goes_first)
         stamps = request.request_dict.get("stamps") or {}
         names = {name_of(str(request.id)), *(name for pair in stamps.items() for name in names_of_stamp(*pair))}
         call = Call(

@@ -124,13 +124,13 @@ def note_when_done(sender, **_):
 )
 
 BROKEN = """
-from celery_dblock.beat import ledger
+from celery_dblock.beat import visits
 from celery_dblock.locks import lease
 from celery_dblock.policy import concurrency, done, interval, lanes, pauses, rate
 
 concurrency.check = interval.check = rate.check = done.check = lanes.check = pauses.check = lambda *_: None
 lease.Lease.token = property(lambda self: self._keeper.holder.token // 10**6 * 10**6)
-ledger._starting_point = lambda record, entry: max(record.cursor - 10**6 * (os.urandom(1)[0] < 100), 1)
+visits._starting_point = lambda record, entry: max(record.cursor - 10**6 * (os.urandom(1)[0] < 100), 1)
 """
 """Takes out the limits, the tokens' order and the slots' bookkeeping, for the checker to notice."""
 

@@ -56,16 +56,22 @@ class Stage(contextlib.ExitStack):
         answer = run_json(self.app, *arguments)
         for each in answer if isinstance(answer, list) else [answer]:
             assert (each.pop("waiting", 0), each.pop("oldest_waiting", None)) == (0, None)
+            for name in ("task", "source", "paused", "schedule", "timezone"):
+                each.pop(name, None)
         return answer
 
     def snapshot(self):
-        """The stored records and the messages sent so far."""
+        """The stored records and the messages sent so far. The items of collections are left out."""
         if self.url.startswith("redis"):
             with redis.Redis.from_url(self.url, protocol=2, decode_responses=True) as client:
-                rows = [(key.removeprefix("dblock:"), *client.get(key).split(" ", 2)) for key in client.keys("*")]
+                keys = [key for key in client.keys("*") if not key.startswith("dblock:{")]
+                rows = [(key.removeprefix("dblock:"), *client.get(key).split(" ", 2)) for key in keys]
         else:
             with self._file() as file:
-                rows = file.execute("SELECT CAST(name AS TEXT), version, expires, body FROM celery_dblock").fetchall()
+                query = (
+                    "SELECT CAST(name AS TEXT), version, expires, body FROM celery_dblock WHERE NOT instr(name, x'00')"
+                )
+                rows = file.execute(query).fetchall()
         records = {
             key: {"version": int(version), "expires": int(expires), "body": json.loads(body)}
             for key, version, expires, body in rows

@@ -13,6 +13,9 @@ from celery_dblock.stores.connect import store_for
 from celery_dblock.util.units import DAY, MILLISECOND, SECOND, to_datetime
 
 MIDNIGHT = 20_000 * DAY
+"""The start of Friday 4 October 2024, in UTC."""
+
+_ON_THIS_CLOCK = ("celery_dblock.beat.", "celery_dblock.stores.store", "celery_dblock.stores.presence")
 
 
 class Replicas(contextlib.ExitStack):
@@ -32,7 +35,7 @@ class Replicas(contextlib.ExitStack):
             sleep=lambda seconds: None,
         )
         for name, module in list(sys.modules.items()):
-            if name.startswith(("celery_dblock.beat.", "celery_dblock.stores.store")) and hasattr(module, "time"):
+            if name.startswith(_ON_THIS_CLOCK) and hasattr(module, "time"):
                 monkeypatch.setattr(module, "time", clock)
         before_task_publish.connect(self._on_publish)
         self.callback(before_task_publish.disconnect, self._on_publish)
@@ -48,6 +51,9 @@ class Replicas(contextlib.ExitStack):
 
     def start(self, schedule, kind=Scheduler, **fields):
         self.app.conf.beat_schedule = {"entry": {"task": "job", "schedule": schedule, **fields}}
+        return self.add(kind)
+
+    def add(self, kind=Scheduler):
         scheduler = kind(self.app)
         self.callback(scheduler.close)
         self.wakes[scheduler] = self.elapsed

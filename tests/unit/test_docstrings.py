@@ -8,10 +8,12 @@ import textwrap
 
 import pytest
 import sqlalchemy as sa
+from celery.schedules import crontab
 
 import celery_dblock
 from celery_dblock import SingletonTask, signals, testing
 from celery_dblock.beat import Scheduler
+from celery_dblock.control.entries import EntryStatus
 from celery_dblock.locks.status import HolderStatus
 from celery_dblock.rows import Claim
 from celery_dblock.tasks.base import LockedTask
@@ -22,9 +24,9 @@ from tests.support.racing import as_task
 
 TOP = {name: getattr(celery_dblock, name) for name in celery_dblock.__all__}
 PUBLIC = TOP | {kind.__name__: kind for kind in (Claim, HolderStatus, LockTester, Scheduler, SentCall, WaitingCall)}
-PUBLIC |= {"signals": signals, "dblock": inspect.unwrap(testing.dblock)}
+PUBLIC |= {"EntryStatus": EntryStatus, "signals": signals, "dblock": inspect.unwrap(testing.dblock)}
 PUBLIC |= {f"task.{name}": vars(LockedTask)[name] for name in ("lease", "lock_status", "unlock", "reset_lock")}
-for kind in (celery_dblock.Lease, celery_dblock.Locks, LockTester):
+for kind in (celery_dblock.Lease, celery_dblock.Locks, celery_dblock.Schedules, LockTester):
     PUBLIC |= {f"{kind.__name__}.{name}": member for name, member in vars(kind).items() if not name.startswith("_")}
 
 
@@ -43,6 +45,7 @@ def surroundings(app, dblock, tmp_path):
     with engine.begin() as connection:
         connection.execute(outbox.insert().values(id=1))
     app.conf.task_always_eager = True
+    app.conf.beat_schedule = {"nightly": {"task": "sync", "schedule": crontab(0, 3), "args": ["acme"]}}
     sync = as_task(app, lambda tenant: tenant, name="sync", base=SingletonTask)
     # As written, the examples would share their tasks with the apps of later tests.
     app.task = functools.partial(app.task, shared=False)

@@ -9,7 +9,7 @@ from celery.schedules import crontab
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from celery_dblock.beat import ledger
+from celery_dblock.beat import ledger, visits
 from celery_dblock.beat.entries import entry_of
 from celery_dblock.stores.rules import as_rule
 from celery_dblock.util.units import DAY, HOUR, MINUTE, SECOND
@@ -39,7 +39,7 @@ class Record:
         return verdict
 
     def visit(self, entry):
-        return self.apply(ledger.visit, entry, f"token{next(self.tokens)}-", True)
+        return self.apply(visits.visit, entry, f"token{next(self.tokens)}-", True)
 
     def send(self, entry, at):
         """The slots that a healthy replica sends, and the numbers of those that it skips, by reason."""
@@ -161,7 +161,7 @@ def test_a_store_that_comes_back_empty_keeps_the_grid_and_causes_no_flood():
 def test_a_visit_whose_reply_was_lost_finds_its_claim():
     record = Record(every := entry())
     record.now += 10 * SECOND
-    first, again = (record.apply(ledger.visit, every, "token", True) for _ in range(2))
+    first, again = (record.apply(visits.visit, every, "token", True) for _ in range(2))
     assert len(first.claims) == 1
     assert first.claims == again.claims
 

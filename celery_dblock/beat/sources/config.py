@@ -2,13 +2,13 @@
 
 import contextlib
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from celery import beat
 
 from celery_dblock.beat.entries import Entry
-from celery_dblock.beat.sources.base import ReportProblem, Source
+from celery_dblock.beat.sources.base import LoadedSource, ReportProblem
 
 _NOT_THE_PRESENT = 60.0
 
@@ -22,13 +22,30 @@ class _Loaded(NamedTuple):
     entry: Entry | None
 
 
-class ConfigSource(Source):
+class ConfigSource(LoadedSource):
     """The entries that Celery's scheduler has read from ``beat_schedule``, and any that were added to it since."""
 
+    kind = "config"
+
     def __init__(self, scheduler: beat.Scheduler, report_problem: ReportProblem) -> None:
-        super().__init__(scheduler.app, report_problem)
+        super().__init__(scheduler.app, report_problem, scheduler.Entry)
         self._scheduler = scheduler
         self._known: dict[str, _Loaded] | None = None
+
+    def has(self, name: str) -> bool:
+        return name in self._messages()
+
+    def get(self, name: str) -> Entry | None:
+        message = self._messages().get(name)
+        return None if message is None else self._load(message, None).entry
+
+    def each(self, prefix: str = "") -> Iterator[Entry]:
+        messages = (message for name, message in self._messages().items() if name.startswith(prefix))
+        return filter(None, (self._load(message, None).entry for message in messages))
+
+    def _messages(self) -> dict[str, beat.ScheduleEntry]:
+        """A key of ``beat_schedule`` need not be text."""
+        return {str(name): message for name, message in self._scheduler.schedule.items()}
 
     def changed_entries(self) -> list[Entry] | None:
         before = self._known or {}

@@ -24,7 +24,8 @@ from kombu.utils.json import loads
 
 from celery_dblock.beat import entries, ledger
 from celery_dblock.beat.entries import Entry
-from celery_dblock.beat.sources.base import ReportProblem, Source
+from celery_dblock.beat.sources.base import LoadedSource, ReportProblem
+from celery_dblock.errors import ConfigurationError
 from celery_dblock.telemetry import logs
 from celery_dblock.util import jitter
 from celery_dblock.util.units import to_datetime, to_moment
@@ -47,19 +48,30 @@ class RowEntry(ScheduleEntry):
         self.model = model
 
 
-class DjangoSource(Source):
+class DjangoSource(LoadedSource):
+    kind = "django"
+
     def __init__(self, app: Celery, report_problem: ReportProblem, entry_class: type[Any] = RowEntry) -> None:
-        super().__init__(app, report_problem)
         if issubclass(entry_class, ModelEntry):
             remedy = "derive it from celery_dblock.beat.django.DatabaseScheduler.Entry, and not from ModelEntry"
             report_problem(entry_class.__name__, f"The scheduler's Entry class is not used: {remedy}")
             entry_class = RowEntry
-        self._entry_class = entry_class
+        super().__init__(app, report_problem, entry_class)
         self._rows: dict[str, tuple[object, Entry | None]] = {}
         self._loaded_rows: WeakKeyDictionary[Entry, Any] = WeakKeyDictionary()
         self._last_change: object = None
         self._full_reload_at = 0.0
         self._writes: deque[Callable[[], object]] = deque()
+
+    def has(self, name: str) -> bool:
+        """An entry of ``beat_schedule`` has no row until a beat has started."""
+        return name in self.app.conf.beat_schedule or bool(_named(name, PeriodicTask.objects))
+
+    def get(self, name: str) -> Entry | None:
+        return next((self._load(row)[1] for row in _named(name, _enabled_rows())), None)
+
+    def each(self, prefix: str = "") -> Iterator[Entry]:
+        return filter(None, (self._load(row)[1] for row in _read(_enabled_rows()) if row.name.startswith(prefix)))
 
     def copy_beat_schedule(self) -> None:
         """Copy ``beat_schedule`` into the tables, as the stock scheduler does, before they are first read."""
@@ -94,8 +106,7 @@ class DjangoSource(Source):
             last_change = PeriodicTasks.last_change()
             if last_change == self._last_change and time.monotonic() < self._full_reload_at:
                 return None
-            rows = PeriodicTask.objects.filter(enabled=True).select_related("interval", "crontab", "solar", "clocked")
-            self._rows = {row.name: self._load(row) for row in rows}
+            self._rows = {row.name: self._load(row) for row in _enabled_rows()}
             self._last_change, self._full_reload_at = last_change, time.monotonic() + _FULL_RELOAD_EVERY
             return [entry for _, entry in self._rows.values() if entry]
         return None
@@ -138,9 +149,9 @@ class DjangoSource(Source):
         args, kwargs, options["headers"] = loads(row.args or "[]"), loads(row.kwargs or "{}"), headers
         fields = {"name": row.name, "task": row.task, "schedule": schedule, "total_run_count": row.total_run_count}
         fields["last_run_at"] = row.last_run_at and to_datetime(_moment(row.last_run_at))
-        if issubclass(self._entry_class, RowEntry):
+        if issubclass(self.entry_class, RowEntry):
             fields["model"] = row
-        message: ScheduleEntry = self._entry_class(**fields, args=args, kwargs=kwargs, options=options, app=self.app)
+        message: ScheduleEntry = self.entry_class(**fields, args=args, kwargs=kwargs, options=options, app=self.app)
         return message
 
     def on_claimed(self, entry: Entry, claim: ledger.Claim) -> None:
@@ -152,7 +163,7 @@ class DjangoSource(Source):
         row = self._row(entry) if entry.every_replica else self._row(entry).filter(uncounted)
         self._write(lambda: row.update(last_run_at=at, total_run_count=F("total_run_count") + 1))
 
-    def on_ended(self, entry: Entry, last: int | None) -> None:
+    def on_ended(self, entry: Entry, last: int | None, is_paused: bool) -> None:
         """Disable the row. A one-off stays enabled until now, so that a new replica could still load and send it."""
         row = self._row(entry).filter(enabled=True)
         changes: dict[str, object] = {"enabled": False}
@@ -199,6 +210,23 @@ class DjangoSource(Source):
             connections.close_all()
         else:
             logs.log_recovery(f"{use} tables", "tables_recovered", f"Beat can {use} its tables again")
+
+
+def _enabled_rows() -> Any:
+    return PeriodicTask.objects.filter(enabled=True).select_related("interval", "crontab", "solar", "clocked")
+
+
+def _named(name: str, rows: Any) -> list[Any]:
+    """MySQL would also find a name in another letter case."""
+    return [row for row in _read(rows.filter(name=name)) if row.name == name]
+
+
+def _read(rows: Any) -> list[Any]:
+    try:
+        return list(rows)
+    except Error:
+        problem = "django-celery-beat's tables cannot be read: check DATABASES, and run migrate"
+        raise ConfigurationError(problem) from None
 
 
 def _beyond_columns(options: dict[str, Any]) -> dict[str, Any]:

@@ -87,7 +87,8 @@ class RedisItems(ItemConnection):
         except redis.exceptions.ResponseError as error:
             if not re.search(REDIS_DENIAL, str(error), re.IGNORECASE):
                 raise
-        raise CollectionsDenied(f"Calls cannot wait in this Redis: grant its user {_COMMANDS} on the keys dblock:*")
+        problem = "Calls cannot wait in this Redis, nor can it keep entries or tell who is alive"
+        raise CollectionsDenied(f"{problem}: grant its user {_COMMANDS} on the keys dblock:*")
 
     def _key(self, collection: Collection) -> bytes:
         return self._prefix + f"{{{collection.namespace}}}{collection.name}".encode()

@@ -1,0 +1,192 @@
+"""The subcommands of ``celery dblock`` for schedule entries, and for the health of beats and lanes."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from datetime import timezone
+from typing import Any
+
+import click
+from celery import Celery
+from kombu.exceptions import OperationalError
+
+from celery_dblock.cli import dblock
+from celery_dblock.cli.output import clock, json_option, print_json, print_json_array, print_table, say
+from celery_dblock.control.entries import Entries, EntryStatus
+from celery_dblock.control.health import examine
+from celery_dblock.control.schedules import Schedules, send_slots, slots_to_backfill
+from celery_dblock.settings import checked
+from celery_dblock.util.times import parse_time
+from celery_dblock.util.units import brief, to_datetime
+
+
+@dblock.command()
+@click.argument("prefix", default="")
+@click.option("--after", metavar="TIME", help="List the slots after this ISO 8601 time (UTC unless it says), not now.")
+@click.option("--next", "count", type=click.IntRange(1, 10_000), default=1, metavar="N", help="Slots to list for each.")
+@json_option
+@click.pass_obj
+def schedule(app: Celery, prefix: str, after: str | None, count: int, as_json: bool) -> None:
+    """Show the last and next slots of each entry, or of those whose names start with PREFIX."""
+    start = (
+        None if after is None else checked(f"--after {brief(after)}", after, lambda at: parse_time(at, timezone.utc))
+    )
+    entries = Entries(app, lambda name, problem: say(problem, err=True)).statuses(prefix, start, count)
+    if as_json:
+        print_json_array({**asdict(status), "next": slots} for status, slots in entries)
+        return
+    rows = (
+        [
+            *(each.name, clock(each.last), "paused" if each.paused else " ".join(map(clock, slots)) or "-"),
+            *(each.schedule, each.timezone, each.task, each.source),
+        ]
+        for each, slots in entries
+    )
+    headings = ("Entry", "Last slot", "Next slots", "Schedule", "Zone", "Task", "Source")
+    print_table(headings, rows, "There are no entries.")
+
+
+@dblock.group()
+def entry() -> None:
+    """Add, remove, pause and run schedule entries."""
+
+
+@entry.command()
+@click.argument("name")
+@click.argument("task")
+@click.argument("when", metavar="SCHEDULE")
+@click.option("--args", default="[]", metavar="JSON", help="The task's arguments, such as '[42]'.")
+@click.option("--kwargs", default="{}", metavar="JSON", help="Its keyword arguments, such as '{\"customer\": 42}'.")
+@click.option("--queue", help="The queue to send it to. The default follows the app's routes.")
+@click.option("--timezone", "zone", metavar="ZONE", help="Such as Europe/Paris. The default is the app's.")
+@json_option
+@click.pass_obj
+def add(
+    app: Celery,
+    name: str,
+    task: str,
+    when: str,
+    args: str,
+    kwargs: str,
+    queue: str | None,
+    zone: str | None,
+    as_json: bool,
+) -> None:
+    """Create or replace the stored entry NAME.
+
+    SCHEDULE is a duration such as 10m, cron text in quotes such as "0 9 * * mon-fri", or an ISO 8601 time for one run.
+    """
+    arguments, options = {"args": _json("--args", args), "kwargs": _json("--kwargs", kwargs)}, {"queue": queue}
+    Schedules(app).save(name, task, when, **arguments, options=options if queue else None, timezone=zone)
+    if task.strip() not in app.tasks:
+        say(f"This app has no task {task}. Check its name, unless only the workers have it.", err=True)
+    _report(app, name, as_json, f"Saved {name}.")
+
+
+@entry.command()
+@click.argument("name")
+@json_option
+@click.pass_obj
+def remove(app: Celery, name: str, as_json: bool) -> None:
+    """Delete the stored entry NAME. Calls that have been sent still run."""
+    if not Schedules(app).delete(name):
+        raise click.ClickException(f"There is no entry {brief(name)}: `dblock schedule` lists them")
+    print_json({"name": name, "removed": True}) if as_json else say(f"Removed {name}.")
+
+
+@entry.command()
+@click.argument("name")
+@json_option
+@click.pass_obj
+def pause(app: Celery, name: str, as_json: bool) -> None:
+    """Skip the slots of NAME until it is resumed."""
+    Schedules(app).pause(name)
+    _report(app, name, as_json, f"Paused {name}.")
+
+
+@entry.command()
+@click.argument("name")
+@json_option
+@click.pass_obj
+def resume(app: Celery, name: str, as_json: bool) -> None:
+    """End the pause of NAME."""
+    _report(app, name, as_json, f"Resumed {name}." if Schedules(app).resume(name) else f"{name} was not paused.")
+
+
+@entry.command()
+@click.argument("name")
+@json_option
+@click.pass_obj
+def run(app: Celery, name: str, as_json: bool) -> None:
+    """Send the call of NAME now. It waits for a busy lock, and passes lock_interval."""
+    with _broker():
+        task_id = Schedules(app).run_now(name).id
+    print_json({"name": name, "task_id": task_id}) if as_json else say(f"Sent {name} as {task_id}.")
+
+
+@entry.command()
+@click.argument("name")
+@click.option(
+    "--from", "start", required=True, metavar="TIME", help="In ISO 8601, and in the entry's zone unless it says."
+)
+@click.option("--to", "end", required=True, metavar="TIME", help="The same. A slot at this very time is left out.")
+@json_option
+@click.pass_obj
+def backfill(app: Celery, name: str, start: str, end: str, as_json: bool) -> None:
+    """Send a call for each slot of NAME in a range, whether or not it has run before."""
+    found, slots = slots_to_backfill(app, name, start, end)
+    with _broker():
+        sent = list(zip(map(to_datetime, slots), send_slots(found, slots), strict=True))
+    if as_json:
+        print_json_array({"slot": slot, "task_id": result.id} for slot, result in sent)
+        return
+    rows = ([slot.astimezone(found.zone).isoformat(), result.id] for slot, result in sent)
+    print_table(("Slot", "Task id"), rows, f"{name} has no slot in that range.")
+    say(f"Sent {len(sent)} call(s). A time without a zone is in {found.zone}.")
+
+
+@dblock.command()
+@json_option
+@click.pass_obj
+def health(app: Celery, as_json: bool) -> None:
+    """Exit with 1, and say why, if no beat is alive, a slot is overdue, or no worker serves some parked calls."""
+    found = examine(app)
+    if as_json:
+        print_json({"healthy": not found.problems, **asdict(found)})
+    else:
+        verdict = f"All is well. {len(found.beats)} beat(s) are alive"
+        for line in [*(found.problems or [verdict]), *found.notes]:
+            say(f"{line}.")
+    if found.problems:
+        raise click.exceptions.Exit(1)
+
+
+def _json(option: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (RecursionError, ValueError) as error:
+        raise click.ClickException(f"{option} is not JSON, in which text has double quotes: {error}") from None
+
+
+@contextlib.contextmanager
+def _broker() -> Iterator[None]:
+    try:
+        yield
+    except (OperationalError, OSError) as error:
+        raise click.ClickException(f"The broker is unavailable, so nothing is sent: {error}") from None
+
+
+def _report(app: Celery, name: str, as_json: bool, headline: str) -> None:
+    """An entry may be gone by now, or not be valid."""
+    entries = Entries(app, lambda name, problem: say(problem, err=True))
+    status, slots = entries.status(*found) if (found := entries.find(name)) else (None, [])
+    if as_json:
+        print_json({**asdict(status), "next": slots} if status else {"name": name})
+    else:
+        say(f"{headline} {_outlook(status)}" if status else headline)
+
+
+def _outlook(status: EntryStatus) -> str:
+    coming = f"its next slot is at {clock(status.next)}" if status.next else "no later slot is known"
+    return f"Its schedule is {status.schedule} in {status.timezone}, and {'it is paused' if status.paused else coming}."

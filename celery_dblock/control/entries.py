@@ -1,0 +1,132 @@
+"""Looks at an app's entries of every source as a beat would, without writing or sending anything."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from weakref import WeakSet
+
+from celery import Celery
+
+from celery_dblock.beat import Scheduler, forecast
+from celery_dblock.beat.entries import Entry
+from celery_dblock.beat.ledger import Ledger, key_of
+from celery_dblock.beat.sources.base import LoadedSource, ReportProblem, Source
+from celery_dblock.beat.sources.config import ConfigSource
+from celery_dblock.beat.sources.store import StoreSource
+from celery_dblock.beat.stored.agenda import NAME_IS_TAKEN
+from celery_dblock.errors import ConfigurationError
+from celery_dblock.stores.connect import store_for
+from celery_dblock.util.units import to_datetime
+
+_loaded_apps: "WeakSet[Celery]" = WeakSet()
+
+
+@dataclass(frozen=True)
+class EntryStatus:
+    """A schedule entry, as `Schedules` returns it. Times are in UTC.
+
+    Attributes:
+        name: The entry's name.
+        task: The name of its task.
+        source: "config" for ``beat_schedule``, "django" for django-celery-beat, or "store".
+        paused: Whether it is paused.
+        last: The latest slot that a beat has sent, or None. Manual runs do not count.
+        next: Its next slot. That is None while it is paused, and for your own schedule class.
+        schedule: Its schedule as text, such as "0 9 * * mon-fri" or "1h30m".
+        timezone: The name of the zone in which that is read.
+
+    Example::
+
+        for entry in Schedules(app).list():
+            print(entry.name, "runs next at", entry.next)
+    """
+
+    name: str
+    task: str
+    source: str
+    paused: bool
+    last: datetime | None
+    next: datetime | None
+    schedule: str
+    timezone: str
+
+
+def load_tasks(app: Celery) -> None:
+    """Import the app's tasks once, since their modules may add entries."""
+    if app not in _loaded_apps:
+        _loaded_apps.add(app)
+        try:
+            app.loader.import_default_modules()
+        except BaseException:
+            _loaded_apps.discard(app)
+            raise
+    app.finalize()
+
+
+class Entries:
+    """If both sources have a name, the entry in the store is the one that does not count."""
+
+    def __init__(self, app: Celery, report_problem: ReportProblem | None = None) -> None:
+        load_tasks(app)
+        self.store = store_for(app)
+        self.problems: dict[str, str] = {}
+        """What is wrong with each of the entries so far that a beat would leave out."""
+        report = report_problem or self.problems.__setitem__
+        self.own, self.stored = _own_source(app, report), StoreSource(app, report)
+
+    def source_of(self, name: str) -> Source | None:
+        return next((source for source in (self.own, self.stored) if source.has(name)), None)
+
+    def find(self, name: str) -> tuple[Source, Entry] | None:
+        """This raises for an entry that is there, but is not valid."""
+        source = self.own if self.own.has(name) else self.stored
+        if entry := source.get(name):
+            return source, entry
+        if name in self.problems:
+            raise ConfigurationError(self.problems[name])
+        return None
+
+    def each(self, prefix: str = "") -> Iterator[tuple[Source, Entry]]:
+        names = set()
+        for entry in self.own.each(prefix):
+            names.add(entry.name)
+            yield self.own, entry
+        for entry in self.stored.each(prefix):
+            if entry.name in names:
+                self.stored.report(entry.name, ValueError(NAME_IS_TAKEN))
+            else:
+                yield self.stored, entry
+
+    def ledger_of(self, name: str) -> tuple[Ledger, int]:
+        """Also return the store's time."""
+        data, now = self.store.read(key_of(name))
+        return Ledger(data, now), now
+
+    def status(
+        self, source: Source, entry: Entry, after: int | None = None, count: int = 1
+    ) -> tuple[EntryStatus, list[datetime]]:
+        """Also return the next `count` slots after a time, which by default is now."""
+        ledger, now = self.ledger_of(entry.name)
+        coming = forecast.slots_to_come(entry, ledger, now, now if after is None else after)
+        slots, last = list(map(to_datetime, itertools.islice(coming, count))), ledger.sent
+        status = EntryStatus(
+            *(entry.name, str(entry.message.task), source.kind, ledger.is_paused),
+            *(to_datetime(last) if last else None, next(iter(slots), None), forecast.describe(entry), str(entry.zone)),
+        )
+        return status, slots
+
+    def statuses(self, prefix: str, after: int | None, count: int) -> Iterator[tuple[EntryStatus, list[datetime]]]:
+        for source, entry in self.each(prefix):
+            try:
+                yield self.status(source, entry, after, count)
+            except (ConfigurationError, TypeError, ValueError) as error:
+                source.report(entry.name, error)
+
+
+def _own_source(app: Celery, report_problem: ReportProblem) -> LoadedSource:
+    if "django" in str(app.conf.beat_scheduler).lower():
+        from celery_dblock.beat.sources.django import DjangoSource
+
+        return DjangoSource(app, report_problem)
+    return ConfigSource(Scheduler(app), report_problem)

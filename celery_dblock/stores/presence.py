@@ -1,0 +1,85 @@
+"""Lets beats and workers say that they are alive, at the cost of one write every few seconds."""
+
+import contextlib
+import json
+import math
+import os
+import socket
+import time
+from typing import Any, NamedTuple
+
+from celery_dblock.stores.items import Collection, CollectionsDenied, Item
+from celery_dblock.stores.store import Store
+from celery_dblock.util.units import DAY, SECOND
+
+LATELY = 30 * SECOND
+"""A process that has said nothing for this long is taken to be dead."""
+
+_EVERY = 10.0
+_KEEP = DAY
+_PAGE = 200
+
+
+class Sighting(NamedTuple):
+    at: int
+    host: str
+    pid: int
+    serves: list[str]
+    """For a worker, the routes whose parked calls it takes."""
+
+
+class Presence:
+    """One process's item in the collection of its kind, which is "beats" or "workers"."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind, self._id = kind, os.urandom(8).hex()
+        self._item: Item | None = None
+        self._serves: list[str] = []
+        self._due = -math.inf
+
+    def renew(self, store: Store, serves: list[str]) -> None:
+        """Write the item if it is time to, or if there is news."""
+        if time.monotonic() < self._due and serves == self._serves:
+            return
+        # With the rights of a store that only keeps locks, nobody can be seen.
+        with contextlib.suppress(CollectionsDenied):
+            self._write(store, serves)
+        self._serves, self._due = serves, time.monotonic() + _EVERY
+
+    def _write(self, store: Store, serves: list[str]) -> None:
+        collection, collections = _collection(store, self._kind), store.collections
+        if self._item is None:
+            _remove_the_dead(store, collection)
+        now = store.clock() or collections.read(collection.starting_with("?")).now
+        new = collection.item(self._id, json.dumps(Sighting(now, socket.gethostname(), os.getpid(), serves)))
+        if not (self._item and collections.replace(self._item, new)):
+            collections.remove([new])
+            collections.add(new)
+        self._item = new
+
+
+def sightings(store: Store, kind: str) -> tuple[list[Sighting], int]:
+    """Return the last sighting of each process, the latest first, and the store's time."""
+    within = _collection(store, kind).starting_with("", _PAGE)
+    found = sorted(map(_sighting, store.collections.each(within)), reverse=True)
+    return found, store.collections.read(within._replace(limit=1)).now
+
+
+def is_recent(sighting: Sighting, now: int) -> bool:
+    """One that lies ahead was written before the store's clock went back, and a live process has since replaced it."""
+    return abs(now - sighting.at) <= LATELY
+
+
+def _remove_the_dead(store: Store, collection: Collection) -> None:
+    """Each process that starts does this, so that restarts cannot make the collection grow."""
+    [items], now = store.collections.read(collection.starting_with("", _PAGE))
+    store.collections.remove([item for item in items if not is_recent(_sighting(item), now)])
+
+
+def _collection(store: Store, kind: str) -> Collection:
+    return store.collections.named(kind, _KEEP)
+
+
+def _sighting(item: Item) -> Sighting:
+    fields: list[Any] = json.loads(item.body)
+    return Sighting(*fields[: len(Sighting._fields)])
