@@ -105,9 +105,10 @@ def _values_of_part(part: str, field: _Field) -> list[int]:
         raise ValueError(f'the {field.label} has {part!r}: give a value, a range or a step, as in "5", "1-5" or "*/5"')
     start, end, step = found.groups()
     top = field.last - (field is _WEEKDAY)
+    size = top - field.first + 1
     first = _number(start, field) if start else field.first
     last = _number(end, field) if end else first if start and not step else max(top, first)
-    if not 1 <= int(step or 1) <= (size := top - field.first + 1):
+    if not 1 <= int(step or 1) <= size:
         remedy = 'for a longer period, give a duration such as "90m"'
         raise ValueError(f"the step of the {field.label} must be from 1 to {size}: {remedy}")
     # As in Celery, a range may go round the end, as "22-2" and "fri-mon" do.

@@ -66,7 +66,7 @@ def visit(ledger: Ledger, now: int, entry: Entry, token: str, can_send: bool) ->
     result.last, result.sent, result.is_paused = ledger.cursor, ledger.sent, ledger.is_paused
     over = has_ended(ledger, now, entry)
     upcoming = None if over or entry.is_removed else next_slot(ledger, now, entry)
-    if upcoming and upcoming <= now and ledger.is_paused and not pauses.covers(ledger, upcoming):
+    if upcoming and upcoming <= now and ledger.is_paused and not result.missed:
         upcoming = now + _WHILE_HELD
     others = [claim.until for claim in ledger.claims if claim not in result.claims]
     result.next_visit = min([*others, *filter(None, [upcoming, None if over else entry.not_after])], default=None)

@@ -133,4 +133,6 @@ def _drop_or_wait(record: LockRecord, now: int, attempt: Attempt, wait: Wait) ->
 
 def _comes_back_in_turn(attempt: Attempt, wait: Wait) -> bool:
     """A line moves at the pace of the limits, so it is of no use while they let nothing through."""
+    if attempt.is_manual and attempt.limits.interval and attempt.passes_interval:
+        return False
     return not (attempt.limits.debounce or wait.reason == "paused" or attempt.limits.closed_by)

@@ -19,7 +19,7 @@ with Servers() as servers:
         broken = broken_promises(history)
         failures += len(broken)
         counts = f"{len(history.sent)} calls, {len(history.of('start'))} runs, {len(history.of('slot'))} slots"
-        print(f"{kind}: {len(history.faults)} faults, {counts}, {len(broken)} broken promises")
+        print(f"{kind}: {len(history.faults)} faults, {history.edits} edits, {counts}, {len(broken)} broken promises")
         print(f"  {dict(Counter(history.faults))}")
         for promise, evidence in broken.items():
             print(f"  BROKEN {promise}, {len(evidence)} times: {evidence[:3]}")

@@ -31,6 +31,10 @@ RELAY_TTL = 60
 
 SOFT_TIME_LIMIT = 4
 
+# The seconds that may lie between two slots of each entry. "tick" is in beat_schedule, and the others are stored. The
+# arguments of "edited" keep changing, as does the period of "switched". "rested" is paused now and then.
+GAPS = {"tick": {1}, "edited": {1}, "switched": {1, 2}, "rested": {1}}
+
 SOURCE = (
     f"SOFT_TIME_LIMIT, RELAY_TTL = {SOFT_TIME_LIMIT}, {RELAY_TTL}"
     + f"\nSLOTS, TOKENS_A_SECOND, WRITER_WEIGHT = {SLOTS}, {TOKENS_A_SECOND}, {WRITER_WEIGHT}"
@@ -96,8 +100,9 @@ app.task(work, name="charge", bind=True, base=SingletonTask, lock_key="key", loc
          lock_on_conflict="defer", shared=False)
 
 @app.task(name="tick", bind=True, shared=False)
-def tick(self):
-    journal.note("slot", slot=self.request.headers["dblock_slot"], id=self.request.id)
+def tick(self, edit=None):
+    headers = self.request.headers
+    journal.note("slot", slot=headers["dblock_slot"], entry=headers["dblock_entry"], id=self.request.id)
 
 @app.task(name="bystander", bind=True, shared=False)
 def bystander(self):
@@ -124,12 +129,14 @@ def note_when_done(sender, **_):
 )
 
 BROKEN = """
-from celery_dblock.beat import visits
+from celery_dblock.beat import pauses as entry_pauses, visits
 from celery_dblock.locks import lease
 from celery_dblock.policy import concurrency, done, interval, lanes, pauses, rate
 
 concurrency.check = interval.check = rate.check = done.check = lanes.check = pauses.check = lambda *_: None
 lease.Lease.token = property(lambda self: self._keeper.holder.token // 10**6 * 10**6)
+entry_pauses.covers = lambda *_: False
+entry_pauses.due = lambda ledger, timetable, start, end, _: timetable.due(start, end)
 visits._starting_point = lambda record, entry: max(record.cursor - 10**6 * (os.urandom(1)[0] < 100), 1)
 """
 """Takes out the limits, the tokens' order and the slots' bookkeeping, for the checker to notice."""

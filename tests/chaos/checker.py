@@ -1,11 +1,12 @@
 """Judges a history against the promises. It imports nothing of the library."""
 
 import itertools
+import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from tests.chaos.app import LIMITS, SHARERS, SLOTS, TOKENS_A_SECOND, TTL, WRITER_WEIGHT
+from tests.chaos.app import GAPS, LIMITS, SHARERS, SLOTS, TOKENS_A_SECOND, TTL, WRITER_WEIGHT
 
 LONGEST_IDLE = 10
 """For how many seconds a free lock, or a call that needs none, may be left waiting. It allows for a busy machine."""
@@ -42,6 +43,13 @@ class History:
     """From when until when a shared limit was sure to be paused."""
     left_behind: list = field(default_factory=list)
     """The keys that still had parked calls at the end."""
+    one_offs: list = field(default_factory=list)
+    """The names of the entries that were saved for one run."""
+    entries_left: list = field(default_factory=list)
+    rests: list = field(default_factory=list)
+    """For each pause of an entry, the wall-clock times before and after the command, and the same for its end."""
+    edits: int = 0
+    wall_offset: float = field(default_factory=lambda: time.time() - time.monotonic())
 
     def of(self, event):
         return [note for note in self.notes if note["event"] == event]
@@ -53,6 +61,11 @@ class History:
     def clock_error(self, at):
         """The most by which a lock's time can differ from the true time."""
         return sum(abs(size) for made, size in self.steps if made <= at)
+
+    def error_near(self, wall):
+        """The most by which the store's clock can have differed from the wall clock, around some time of that."""
+        at = wall - self.wall_offset
+        return 0.01 + sum(abs(size) for made, size in self.steps if abs(made - at) < 45)
 
     def time_between(self, first, second):
         """The longest that the store can have measured between admitting two starts, in seconds.
@@ -102,9 +115,15 @@ def broken_promises(history):
 
     calls_of = defaultdict(set)
     for note in history.of("slot"):
-        calls_of[datetime.fromisoformat(note["slot"])].add(note["id"])
+        calls_of[note["entry"], datetime.fromisoformat(note["slot"])].add(note["id"])
     found["slot doubled"] = [slot for slot, calls in calls_of.items() if len(calls) > 1]
-    found["slot lost"] = slot_gaps(history)
+    found["slot lost"], found["entry left in the store"] = lost_slots(history), history.entries_left
+    found["paused entry ran"] = [
+        slot
+        for entry, slot in calls_of
+        for _, paused, resumed, _ in (history.rests if entry == "rested" else ())
+        if paused + history.error_near(paused) < slot.timestamp() < resumed - history.error_near(resumed)
+    ]
     found["call never ended"], found["call failed"] = history.unfinished, history.failed
     found["process exited"], found["rate frozen"] = history.exited, history.frozen
     ended = {note["run"] for note in history.of("end")}
@@ -167,9 +186,26 @@ def _broken_by_sharing(history, held_until):
     return found
 
 
-def slot_gaps(history):
-    slots = sorted({datetime.fromisoformat(note["slot"]) for note in history.of("slot")})
-    return [earlier for earlier, later in itertools.pairwise(slots) if (later - earlier).total_seconds() != 1]
+def lost_slots(history):
+    def is_in_a_rest(earlier, later):
+        first, last = earlier.timestamp() + 1, later.timestamp() - 1
+        return any(
+            since - history.error_near(since) <= first and last <= until + history.error_near(until)
+            for since, _, _, until in history.rests
+        )
+
+    slots_of = defaultdict(set)
+    for note in history.of("slot"):
+        slots_of[note["entry"]].add(datetime.fromisoformat(note["slot"]))
+    lost = [name for name in history.one_offs if not slots_of[name]]
+    for entry, allowed in GAPS.items():
+        gaps = [
+            (a, b) for a, b in itertools.pairwise(sorted(slots_of[entry])) if (b - a).total_seconds() not in allowed
+        ]
+        lost += [(entry, *gap) for gap in gaps if not (entry == "rested" and is_in_a_rest(*gap))]
+    # An entry that has stopped for good leaves no gap.
+    last = {entry: max((slot.timestamp() for slot in slots_of[entry]), default=0) for entry in GAPS}
+    return lost + [entry for entry in GAPS if history.edits and last[entry] < last["tick"] - LONGEST_IDLE]
 
 
 def _crowds(holds, limit):

@@ -15,7 +15,7 @@ from tests.support.proxy import WRITE
 from tests.support.servers import Redis
 
 
-def _insist(command):
+def insist(command):
     """The fault before may have left the store slow to answer, and an operator would try again."""
 
     def works():
@@ -92,16 +92,16 @@ class Faults:
     def steer(self):
         """This is no fault either. An operator pauses a shared limit for a while, and overrides another."""
         locks = Locks(self.project.app)
-        _insist(lambda: locks.override("slots", concurrency=2))
-        _insist(lambda: locks.pause("tenant:*"))
+        insist(lambda: locks.override("slots", concurrency=2))
+        insist(lambda: locks.pause("tenant:*"))
         in_force = time.monotonic() + 2
         for key in range(12):
             time.sleep(0.3)
             self.send(SHARERS[key % 2], key % 3, 0.5, False, 9, False)
             self.send("charge", -len(self.history.pauses) - 1, 0.02, False)
         self.history.pauses.append((in_force, time.monotonic()))
-        _insist(lambda: locks.resume("tenant:*"))
-        _insist(lambda: locks.clear_override("slots"))
+        insist(lambda: locks.resume("tenant:*"))
+        insist(lambda: locks.clear_override("slots"))
 
     def kill_child(self):
         # One that is at work: Celery's pool can hang when an idle child dies holding the pool's own lock.

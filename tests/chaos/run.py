@@ -5,9 +5,10 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from celery_dblock import Locks
+from celery_dblock import Locks, Schedules
 from tests.chaos import app
-from tests.chaos.checker import History, slot_gaps
+from tests.chaos.checker import History, lost_slots
+from tests.chaos.edits import edit_entries
 from tests.chaos.faults import Faults
 from tests.support.clocks import Clock
 from tests.support.project import Project, in_processes
@@ -39,6 +40,7 @@ def run(servers, kind, seconds, seed, broken=None):
         until = time.monotonic() + seconds
         with ThreadPoolExecutor() as threads:
             sending = threads.submit(_send_calls, faults, random.Random(seed), until)
+            editing = threads.submit(edit_entries, project.app, history, random.Random(seed), until)
             faults.relay()
             faults.steer()
             while time.monotonic() < until and not broken:
@@ -48,6 +50,7 @@ def run(servers, kind, seconds, seed, broken=None):
                         history.faults.append(fault.__name__)
                         time.sleep(faults.random.uniform(0.5, 3))
             sending.result()
+            editing.result()
         _come_to_rest(project, history)
         processes = faults.workers + faults.others + faults.beats
         history.exited = [process.log[-3000:] for process in processes if not process.is_alive]
@@ -89,7 +92,8 @@ def _come_to_rest(project, history):
             call for call in history.unfinished if states[call] not in ("SUCCESS", "REVOKED", "FAILURE")
         ]
         history.notes = project.journal.read()
-        if time.monotonic() > deadline or not (history.unfinished or slot_gaps(history)):
+        history.entries_left = [entry.name for entry in Schedules(project.app).list("once")]
+        if time.monotonic() > deadline or not (history.unfinished or history.entries_left or lost_slots(history)):
             break
         time.sleep(0.5)
     lines = project.logs.splitlines() if history.unfinished else []

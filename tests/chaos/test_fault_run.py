@@ -19,6 +19,7 @@ def test_the_checker_catches_broken_locks(servers):
     history = run(servers, "sqlite", seconds=12, seed=1, broken=app.BROKEN)
     assert set(broken_promises(history)) >= {"concurrency", "tokens", "interval", "rate", "slot doubled"}
     assert set(broken_promises(history)) >= {"shared concurrency", "shared rate", "pause ignored", "charged twice"}
+    assert "paused entry ran" in broken_promises(history)
 
 
 def test_the_checker_catches_a_lost_wake_up(servers):
@@ -36,7 +37,16 @@ def test_the_checker_catches_calls_that_start_out_of_their_order():
 
 def test_the_checker_catches_what_went_missing():
     slots = [{"event": "slot", "slot": f"2030-01-01T00:00:0{second}+00:00", "id": second} for second in (1, 3)]
-    found = broken_promises(History(slots, unfinished=["call"], failed=["error"], exited=["log"]))
+    slots = [slot | {"entry": entry} for slot in slots for entry in ("tick", "switched", "rested")]
+    entries = {"edits": 1, "one_offs": ["once"], "entries_left": ["once"]}
+    found = broken_promises(History(slots, unfinished=["call"], failed=["error"], exited=["log"], **entries))
+    assert [each if isinstance(each, str) else each[0] for each in found["slot lost"]] == [
+        "once",
+        "tick",
+        "rested",
+        "edited",
+    ]
+    assert found.pop("entry left in the store") == ["once"]
     assert set(found) == {"slot lost", "call never ended", "call failed", "process exited", "too little evidence"}
 
 

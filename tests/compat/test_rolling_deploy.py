@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from celery_dblock import Limit, Locks, TaskDropped, lock
+from celery_dblock import Limit, Locks, Schedules, TaskDropped, lock
 from celery_dblock.locks.records import change_lock
 from celery_dblock.policy import done
 from celery_dblock.stores.connect import store_for
@@ -214,3 +214,23 @@ def test_beats_of_both_releases_share_the_slots_and_take_over_from_each_other(ki
 def wait_for_two_more(process, text):
     before = process.log.count(text)
     wait_for(lambda: process.log.count(text) >= before + 2, repr(text))
+
+
+def test_the_first_release_runs_the_calls_of_stored_entries_but_its_beat_ignores_them_and_pauses(project, released):
+    p = project(SOURCE + job(base=None) + every(1, kwargs={"key": "configured"}))
+    env, schedules = python_path(released, p.folder), Schedules(p.app)
+    schedules.save("stored", "job", 1, args=["stored"], options={"dblock_catchup": "all"})
+    schedules.save("manual", "mutex", "@yearly", args=["manual"])
+    schedules.pause("entry")
+    worker, [old] = p.worker(env=env), p.beats(1, env=env)
+    p.wait("start", 2, key="configured")
+    assert (p.notes("start", key="stored"), schedules.get("entry").paused) == ([], True)
+    old.kill()
+    p.beats(1)
+    with lock("mutex:manual", app=p.app):
+        result = schedules.run_now("manual")
+        worker.wait_for_log(f"[{result.id}] deferred")
+    result.get(timeout=60)
+    p.wait("start", 4, key="stored")
+    assert_each_slot_runs_once(p, key="stored")
+    assert "without checking for doubles" not in worker.log

@@ -200,3 +200,37 @@ def test_a_write_that_is_refused_for_good_holds_up_no_other(site):
     wait_for(lambda: site.row("coded").total_run_count > counted + 2)
     site.admin("edit('uncountable', enabled=False)")
     assert "Beat cannot write its tables" in site.project.logs
+
+
+@pytest.mark.oldest
+def test_a_row_can_be_paused_run_and_backfilled_beside_stored_entries(site):
+    p = site.project
+    site.admin(f"""
+        from {p.name} import app
+        from celery_dblock import ConfigurationError, Schedules
+        app.conf.beat_scheduler = "dblock-django"
+        schedules = Schedules(app)
+        nine = CrontabSchedule.objects.create(minute=0, hour=9, day_of_month=1, timezone="Asia/Kathmandu")
+        add("monthly", crontab=nine), add("off", 1, enabled=False)
+        add("steered", 1, start_time=now() + timedelta(seconds=2)), add("skipped", clocked=at(2), one_off=True)
+        schedules.pause("steered"), schedules.pause("skipped")
+        schedules.save("stored", "job", 1, args=["stored"])
+        schedules.backfill("monthly", "2026-03-01", "2026-05-01")
+        schedules.run_now("steered")
+        found = {{entry.name: (entry.source, entry.paused, entry.timezone) for entry in schedules.list()}}
+        assert found["steered"][:2] == ("django", True) and found["stored"][:2] == ("store", False), found
+        assert found["monthly"] == ("django", False, "Asia/Kathmandu"), found
+        try:
+            schedules.save("off", "job", 1)
+        except ConfigurationError as error:
+            assert "django-celery-beat" in str(error)
+        else:
+            raise AssertionError("a row's name was not refused")
+    """)
+    wait_for(lambda: not site.row("skipped").enabled and len(site.runs("stored")) >= 4)
+    assert [slot.isoformat() for slot in site.runs("monthly")][:2] == [f"2026-0{n}-01T03:15:00+00:00" for n in (3, 4)]
+    assert (len(site.runs("steered")), site.runs("skipped"), site.row("skipped").total_run_count) == (1, [], 0)
+    assert p.celery("dblock", "entry", "resume", "steered").returncode == 0
+    p.wait("start", 3, key="steered")
+    assert p.celery("dblock", "entry", "remove", "stored").returncode == 0
+    site.admin("edit('steered', enabled=False)")

@@ -27,14 +27,14 @@ def demo(tmp_path, cleanup):
     return start
 
 
-def assert_gone(processes):
+def assert_gone(processes, at_least=5):
     def is_running(process):
         try:
             return process.status() != psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return False
 
-    assert len(processes) >= 5
+    assert len(processes) >= at_least
     wait_for(lambda: not any(map(is_running, processes)))
 
 
@@ -129,3 +129,13 @@ def test_the_examples_api_enforces_its_quotas(quota, tokens, allowed, monkeypatc
     with server.Api() as api:
         assert [api.admit("acme", tokens) for _ in range(allowed + 1)] == [True] * allowed + [False]
     assert api.log[-1].refusal == quota
+
+
+def test_the_reports_example_keeps_its_promises(tmp_path, cleanup):
+    process = Process([sys.executable, "-m", "example.reports"], tmp_path / "log", cwd=ROOT)
+    cleanup.callback(process.kill)
+    process.wait_for_log("kept  ")
+    children = process.children()
+    assert process.popen.wait(180) == 0, process.log
+    assert process.log.count("kept  ") == 3
+    assert_gone(children, at_least=4)

@@ -10,6 +10,7 @@ from celery.signals import before_task_publish
 
 from celery_dblock.beat import Scheduler
 from celery_dblock.stores.connect import store_for
+from celery_dblock.stores.memory import MemoryBackend
 from celery_dblock.util.units import DAY, MILLISECOND, SECOND, to_datetime
 
 MIDNIGHT = 20_000 * DAY
@@ -27,6 +28,7 @@ class Replicas(contextlib.ExitStack):
         """How far the store's clock is from the true time."""
         app.conf.update(result_expires=None)
         monkeypatch.setattr(store_for(app).backend, "now", lambda: MIDNIGHT + self.elapsed + self.store_error)
+        monkeypatch.setattr(MemoryBackend, "now", lambda _: MIDNIGHT + self.elapsed)
         # The store's deadlines must still lie ahead on the real clock.
         origin = (round(time.monotonic()) + 3600) * SECOND
         clock = SimpleNamespace(

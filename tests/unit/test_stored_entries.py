@@ -43,7 +43,7 @@ def at_step(app, monkeypatch):
 
     def watched(operation):
         def step(*arguments):
-            if plans and next(plans[0][0]) == 0:
+            if plans and not backend._mutex.locked() and next(plans[0][0]) == 0:
                 _, action, happened = plans.pop()
                 happened.append(True)
                 action()
@@ -135,7 +135,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("steps", range(9))
+@pytest.mark.parametrize("steps", range(8))
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_a_change_at_any_step_of_a_visit_neither_doubles_nor_loses_a_slot(
     beats, schedules, at_step, change, steps, is_killed
@@ -306,6 +306,18 @@ def test_pauses_while_no_beat_runs_skip_only_their_own_slots(beats, schedules, c
     schedules.resume("entry")
     beats.run(10)
     assert beats.slots == expected
+
+
+def test_a_slot_between_two_pauses_is_held_back_until_the_second_ends(beats, schedules):
+    schedules.save("entry", "job", 100)
+    for command, seconds in [(schedules.pause, 150), (schedules.resume, 60), (schedules.pause, 10)]:
+        command("entry")
+        beats.run(seconds)
+    beats.add()
+    beats.run(20)
+    schedules.resume("entry")
+    beats.run(5)
+    assert (beats.slots, beats.times[0] >= 240) == ([200], True)
 
 
 def test_a_paused_class_of_the_users_is_not_asked(beats, schedules):

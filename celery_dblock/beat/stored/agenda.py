@@ -21,7 +21,7 @@ from celery_dblock.stores.rules import as_rule
 from celery_dblock.stores.store import Store
 from celery_dblock.telemetry import logs
 from celery_dblock.util import jitter
-from celery_dblock.util.units import SECOND
+from celery_dblock.util.units import MILLISECOND, SECOND
 
 _PAGE = 100
 _POLL_EVERY = 1.0
@@ -100,7 +100,9 @@ class StoredAgenda:
     def _answer(self, item: Item) -> None:
         reminder = Reminder.of(item)
         now = max(self._store.clock(), reminder.due)
-        if self._store.collections.replace(item, mine := reminder.put_off(now + CLAIM_TIME, now).item(self._store)):
+        # The random part keeps it apart from any other reminder of the entry, whose position it could not take.
+        mine = reminder.put_off(now + CLAIM_TIME + round(jitter.around(MILLISECOND)), now).item(self._store)
+        if self._store.collections.replace(item, mine):
             reminders.move(self._store, mine, self._next_after(reminder))
 
     def _next_after(self, reminder: Reminder) -> Reminder | None:
