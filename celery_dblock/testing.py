@@ -10,7 +10,7 @@ import pytest
 from celery import Celery
 from celery.app import app_or_default
 
-from celery_dblock.control.stand_in import run_beat
+from celery_dblock.control import stand_in
 from celery_dblock.errors import ConfigurationError
 from celery_dblock.locks.acquisition import acquire, as_error, random_id
 from celery_dblock.locks.arguments import needs_with
@@ -75,6 +75,7 @@ class LockTester:
         self._backend = _StoppedClockBackend()
         self._worker = StandInWorker()
         self._began = self._backend.time
+        self._asked_at: dict[Celery, int] = {}
 
     def send(self, task: Any, /, *args: Any, **kwargs: Any) -> SentCall:
         """Handle a call as a worker would. If it must wait, it is parked, and runs during a later `advance`.
@@ -108,7 +109,7 @@ class LockTester:
     def due_entries(self, app: Celery | None = None) -> list[str]:
         """Return an entry's name for each slot that a beat would have sent, the earliest first. Nothing is sent.
 
-        Each call goes on from the one before, and the first from the start of the test.
+        Each call goes on from the one before, and the first from the start of the test. A deleted entry has no slots.
 
         Args:
             app: The app whose entries to look at, of every source. The default is the current app.
@@ -119,7 +120,9 @@ class LockTester:
             dblock.advance("2h")
             assert dblock.due_entries(app).count("report-42") == 2
         """
-        return run_beat(app_or_default(app), self._began)
+        app, now = app_or_default(app), self._backend.time
+        since, self._asked_at[app] = self._asked_at.get(app, self._began), now
+        return stand_in.due_entries(app, self._began, since, now)
 
     def _parse_end(self, value: object) -> int:
         if not isinstance(value, datetime):

@@ -131,6 +131,9 @@ def accept_message(ledger: Ledger, now: int, slot: int, token: str) -> bool | No
 
 
 def retire(ledger: Ledger, now: int, gone_at: int) -> None:
-    """Let the record of an entry that has been deleted expire soon, unless a new entry has taken it over."""
-    if ledger.expires and (ledger.sent or 0) <= gone_at and not ledger.is_paused:
-        ledger.expires = min(ledger.expires, now + KEEP_RETIRED)
+    """Drop the claims and pauses of an entry that is gone, and let its record expire. A new entry's are kept."""
+    if ledger.expires:
+        ledger.claims = [claim for claim in ledger.claims if claim.slot > gone_at]
+        ledger.pauses = [pause for pause in ledger.pauses if gone_at < pause["since"] <= now]
+        if not ledger.is_paused:
+            ledger.expires = min(ledger.expires, now + (KEEP_RETIRED if (ledger.sent or 0) <= gone_at else KEEP))

@@ -1,11 +1,9 @@
 """Shows that a beat is alive: to `dblock health` through the store, and to a liveness probe through a file."""
 
-import contextlib
 import logging
 import time
 from pathlib import Path
 
-from celery_dblock.errors import StoreUnavailable
 from celery_dblock.stores.presence import Presence
 from celery_dblock.stores.store import Store
 from celery_dblock.telemetry import logs
@@ -26,8 +24,7 @@ class Liveness:
         if self._store.settings.heartbeat_file and not self._is_touching:
             self._is_touching = True
             self._touch()
-        with contextlib.suppress(StoreUnavailable):
-            self._presence.renew(self._store, [])
+        self._presence.renew(self._store, [])
 
     def stop(self) -> None:
         self._is_touching = False

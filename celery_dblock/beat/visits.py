@@ -226,6 +226,8 @@ def _resume_point(cursor: int, ledger: Ledger, entry: Entry) -> int:
 
 def has_ended(ledger: Ledger, now: int, entry: Entry) -> bool:
     is_spent = entry.one_off is not None and not {entry.one_off, _as_skipped(entry.one_off)}.isdisjoint(ledger.spent)
+    # A stored entry may have had this very slot under its earlier schedule.
+    is_spent |= bool(entry.read_at) and isinstance(entry.timetable, Clocked) and entry.timetable.at == ledger.sent
     return is_spent or (entry.not_after is not None and now >= entry.not_after)
 
 

@@ -13,7 +13,7 @@ from kombu.exceptions import OperationalError
 
 from celery_dblock.cli import dblock
 from celery_dblock.cli.output import clock, json_option, print_json, print_json_array, print_table, say
-from celery_dblock.control.entries import Entries, EntryStatus
+from celery_dblock.control.entries import Entries, EntryStatus, load_tasks, unknown
 from celery_dblock.control.health import examine
 from celery_dblock.control.schedules import Schedules, send_slots, slots_to_backfill
 from celery_dblock.settings import checked
@@ -32,6 +32,7 @@ def schedule(app: Celery, prefix: str, after: str | None, count: int, as_json: b
     start = (
         None if after is None else checked(f"--after {brief(after)}", after, lambda at: parse_time(at, timezone.utc))
     )
+    load_tasks(app)
     entries = Entries(app, lambda name, problem: say(problem, err=True)).statuses(prefix, start, count)
     if as_json:
         print_json_array({**asdict(status), "next": slots} for status, slots in entries)
@@ -44,12 +45,14 @@ def schedule(app: Celery, prefix: str, after: str | None, count: int, as_json: b
         for each, slots in entries
     )
     headings = ("Entry", "Last slot", "Next slots", "Schedule", "Zone", "Task", "Source")
-    print_table(headings, rows, "There are no entries.")
+    print_table(headings, rows, f"No entry's name starts with {prefix}." if prefix else "There are no entries.")
 
 
 @dblock.group()
-def entry() -> None:
+@click.pass_obj
+def entry(app: Celery) -> None:
     """Add, remove, pause and run schedule entries."""
+    load_tasks(app)
 
 
 @entry.command()
@@ -91,7 +94,7 @@ def add(
 def remove(app: Celery, name: str, as_json: bool) -> None:
     """Delete the stored entry NAME. Calls that have been sent still run."""
     if not Schedules(app).delete(name):
-        raise click.ClickException(f"There is no entry {brief(name)}: `dblock schedule` lists them")
+        raise unknown(name)
     print_json({"name": name, "removed": True}) if as_json else say(f"Removed {name}.")
 
 
@@ -151,13 +154,14 @@ def backfill(app: Celery, name: str, start: str, end: str, as_json: bool) -> Non
 @click.pass_obj
 def health(app: Celery, as_json: bool) -> None:
     """Exit with 1, and say why, if no beat is alive, a slot is overdue, or no worker serves some parked calls."""
+    load_tasks(app)
     found = examine(app)
     if as_json:
         print_json({"healthy": not found.problems, **asdict(found)})
     else:
         verdict = f"All is well. {len(found.beats)} beat(s) are alive"
         for line in [*(found.problems or [verdict]), *found.notes]:
-            say(f"{line}.")
+            say(line if line.endswith((".", "?")) else f"{line}.")
     if found.problems:
         raise click.exceptions.Exit(1)
 
@@ -173,8 +177,12 @@ def _json(option: str, text: str) -> Any:
 def _broker() -> Iterator[None]:
     try:
         yield
-    except (OperationalError, OSError) as error:
-        raise click.ClickException(f"The broker is unavailable, so nothing is sent: {error}") from None
+    except (OperationalError, OSError, RuntimeError) as error:
+        # The last is what Celery's Redis result backend raises.
+        cause = " ".join(str(error.__cause__ or error).split())
+        raise click.ClickException(
+            f"The broker or the result backend is unavailable, so nothing is sent: {cause}"
+        ) from None
 
 
 def _report(app: Celery, name: str, as_json: bool, headline: str) -> None:
@@ -188,5 +196,7 @@ def _report(app: Celery, name: str, as_json: bool, headline: str) -> None:
 
 
 def _outlook(status: EntryStatus) -> str:
-    coming = f"its next slot is at {clock(status.next)}" if status.next else "no later slot is known"
+    coming = (
+        f"its next slot is at {clock(status.next)}" if status.next else "it has no known slot after any that is due now"
+    )
     return f"Its schedule is {status.schedule} in {status.timezone}, and {'it is paused' if status.paused else coming}."

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from celery import Celery
 
-from celery_dblock.control.entries import Entries
+from celery_dblock.control.entries import Entries, load_tasks
 from celery_dblock.errors import ConfigurationError, DblockError, StoreUnavailable
 from celery_dblock.locks.acquisition import random_id
 from celery_dblock.stores.connect import store_for
@@ -22,8 +22,9 @@ from celery_dblock.worker.patches import lock_annotated_tasks
 
 def check(app: Celery) -> tuple[str, int, list[str], list[str]]:
     """Return the store's label, the number of locked tasks, what there is to say of waiting, and the problems."""
-    entries, store = Entries(app), store_for(app)
+    load_tasks(app)
     lock_annotated_tasks(app)
+    entries, store = Entries(app), store_for(app)
     problems = list(_store_problems(store))
     for _ in entries.own.each() if problems else entries.each():
         pass  # Reading an entry checks it.

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from weakref import WeakSet
 
 from celery import Celery
 
@@ -17,9 +16,10 @@ from celery_dblock.beat.sources.store import StoreSource
 from celery_dblock.beat.stored.agenda import NAME_IS_TAKEN
 from celery_dblock.errors import ConfigurationError
 from celery_dblock.stores.connect import store_for
-from celery_dblock.util.units import to_datetime
+from celery_dblock.util.units import brief, to_datetime
 
-_loaded_apps: "WeakSet[Celery]" = WeakSet()
+CELERYS_OWN_ENTRY = "celery.backend_cleanup"
+"""Celery adds this entry to almost every app, so it is no sign that the app should have a beat."""
 
 
 @dataclass(frozen=True)
@@ -53,22 +53,19 @@ class EntryStatus:
 
 
 def load_tasks(app: Celery) -> None:
-    """Import the app's tasks once, since their modules may add entries."""
-    if app not in _loaded_apps:
-        _loaded_apps.add(app)
-        try:
-            app.loader.import_default_modules()
-        except BaseException:
-            _loaded_apps.discard(app)
-            raise
+    """Import the app's tasks as a beat does, since their modules may add entries. Under Django this sets Django up."""
+    app.loader.import_default_modules()
     app.finalize()
+
+
+def unknown(name: str) -> ConfigurationError:
+    return ConfigurationError(f"There is no entry {brief(name)}: `dblock schedule` lists them")
 
 
 class Entries:
     """If both sources have a name, the entry in the store is the one that does not count."""
 
     def __init__(self, app: Celery, report_problem: ReportProblem | None = None) -> None:
-        load_tasks(app)
         self.store = store_for(app)
         self.problems: dict[str, str] = {}
         """What is wrong with each of the entries so far that a beat would leave out."""

@@ -10,8 +10,9 @@ from celery import Celery
 
 from celery_dblock.beat import forecast
 from celery_dblock.beat.stored import reminders
+from celery_dblock.beat.stored.agenda import NAME_IS_TAKEN
 from celery_dblock.beat.stored.reminders import Reminder
-from celery_dblock.control.entries import Entries
+from celery_dblock.control.entries import CELERYS_OWN_ENTRY, Entries
 from celery_dblock.errors import StoreUnavailable
 from celery_dblock.stores import presence
 from celery_dblock.stores.items import CollectionsDenied
@@ -23,10 +24,8 @@ from celery_dblock.waiting.choice import broker_name
 from celery_dblock.waiting.model import route_of, whole_broker
 
 _OVERDUE = MINUTE
-_MOST_REMINDERS = 1000
+_PAGE = 1000
 _EXAMPLES = 3
-_CELERYS_OWN_ENTRY = "celery.backend_cleanup"
-"""Celery adds this entry to almost every app, so it is no sign that the app should have a beat."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ def examine(app: Celery) -> Health:
         _examine_lanes(app, Calls(entries.store), health)
     except (StoreUnavailable, CollectionsDenied) as error:
         health.problems.append(str(error))
-    health.notes += entries.problems.values()
+    health.problems += entries.problems.values()
     return health
 
 
@@ -60,7 +59,7 @@ def _examine_beats(entries: Entries, health: Health) -> None:
     seen, now = presence.sightings(entries.store, "beats")
     live = [each for each in seen if presence.is_recent(each, now)]
     health.beats = [LiveBeat(each.host, each.pid, to_datetime(each.at)) for each in live]
-    if live or all(entry.name == _CELERYS_OWN_ENTRY for _, entry in entries.each()):
+    if live or all(entry.name == CELERYS_OWN_ENTRY for _, entry in entries.each()):
         return
     if seen:
         since = f"for {_age(seen[0].at, now)}, although there are entries. The last was on {seen[0].host}"
@@ -72,11 +71,13 @@ def _examine_beats(entries: Entries, health: Health) -> None:
 def _overdue_slots(entries: Entries) -> Iterator[str]:
     now = Calls(entries.store).now()
     # A reminder whose slot cannot be sent is put off again and again, so it is never far ahead.
-    [items], now = entries.store.collections.read(reminders.earliest(entries.store, _MOST_REMINDERS, now + MINUTE))
-    due = [(each.late_since or each.due, each.name) for each in map(Reminder.of, items)]
+    soon = map(Reminder.of, entries.store.collections.each(reminders.earliest(entries.store, _PAGE, now + MINUTE)))
+    due = {each.name: each.waits_since for each in soon if each.waits_since < now - _OVERDUE}
     for entry in entries.own.each():
-        due += [(forecast.earliest_unsent(entry, *entries.ledger_of(entry.name)) or now, entry.name)]
-    overdue = {name: at for at, name in sorted(due, reverse=True) if at < now - _OVERDUE}
+        if entry.name in due and entries.stored.has(entry.name):
+            entries.stored.report(entry.name, ValueError(NAME_IS_TAKEN))
+        due[entry.name] = forecast.earliest_unsent(entry, *entries.ledger_of(entry.name)) or now
+    overdue = {name: at for name, at in due.items() if at < now - _OVERDUE}
     # A paused entry is not late, and a reminder may outlast its entry.
     names = (name for name in sorted(overdue, key=overdue.__getitem__) if entries.source_of(name))
     late = list(itertools.islice((name for name in names if not entries.ledger_of(name)[0].is_paused), _EXAMPLES + 1))

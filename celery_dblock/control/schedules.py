@@ -14,7 +14,7 @@ from celery_dblock.beat.entries import Entry
 from celery_dblock.beat.slots import MOST_SLOTS, UserWritten
 from celery_dblock.beat.sources.base import log_problem
 from celery_dblock.beat.stored import definitions
-from celery_dblock.control.entries import Entries, EntryStatus
+from celery_dblock.control.entries import Entries, EntryStatus, unknown
 from celery_dblock.errors import ConfigurationError, DblockError
 from celery_dblock.settings import checked
 from celery_dblock.stores.rules import as_rule
@@ -27,7 +27,8 @@ _PLACES = {"config": "beat_schedule", "django": "django-celery-beat or beat_sche
 class Schedules:
     """An app's entries: those that you save in its store, and those of ``beat_schedule`` or django-celery-beat.
 
-    Every beat follows a change within two seconds. The first use imports the app's tasks, as a beat does.
+    Every beat follows a change within two seconds. This imports no tasks, so an entry that a module adds is only seen
+    once that module is imported.
 
     Args:
         app: The app whose store and entries to use.
@@ -97,6 +98,7 @@ class Schedules:
 
             paused = [entry.name for entry in Schedules(app).list("report-") if entry.paused]
         """
+        self._app.finalize()
         return (status for status, _ in Entries(self._app, log_problem).statuses(_text(prefix), None, 1))
 
     def delete(self, name: str) -> bool:
@@ -125,14 +127,14 @@ class Schedules:
 
             Schedules(app).pause("nightly")
         """
-        entries = Entries(self._app)
+        entries = _entries_with(self._app, name)
         if entries.source_of(_text(name)):
             entries.store.update(ledger.key_of(name), as_rule(ledger.Ledger, pauses.pause))
             if entries.source_of(name):
                 return
             # It has been deleted meanwhile, and its pause would stay for ever.
-            entries.stored.catalog.delete(name, keeps_ledger=False)
-        raise _unknown(name)
+            entries.stored.catalog.retire(name, entries.ledger_of(name)[1])
+        raise unknown(name)
 
     def resume(self, name: str) -> bool:
         """End an entry's pause, and return whether it had one. This also works for an entry that is gone.
@@ -144,10 +146,10 @@ class Schedules:
 
             Schedules(app).resume("nightly")
         """
-        entries = Entries(self._app)
+        entries = _entries_with(self._app, name)
         source, was_paused = entries.source_of(_text(name)), entries.ledger_of(name)[0].is_paused
         if not (source or was_paused):
-            raise _unknown(name)
+            raise unknown(name)
         entries.store.update(ledger.key_of(name), as_rule(ledger.Ledger, pauses.resume))
         if source is entries.stored:
             entries.stored.catalog.remind(name)
@@ -165,7 +167,7 @@ class Schedules:
 
             print("sent as", Schedules(app).run_now("nightly").id)
         """
-        entries = Entries(self._app)
+        entries = _entries_with(self._app, name)
         return manual.send(_existing(entries, name), entries.ledger_of(name)[1])
 
     def backfill(self, name: str, start: date | str, end: date | str) -> "builtins.list[AsyncResult[Any]]":
@@ -199,7 +201,7 @@ def send_slots(entry: Entry, slots: list[int]) -> "list[AsyncResult[Any]]":
 
 
 def slots_to_backfill(app: Celery, name: str, start: object, end: object) -> tuple[Entry, list[int]]:
-    entries = Entries(app)
+    entries = _entries_with(app, name)
     entry = _existing(entries, name)
     if isinstance(entry.timetable, UserWritten):
         raise ConfigurationError(f"Entry {name} has no known slots, since your own code says when it is due: run it")
@@ -218,9 +220,18 @@ def slots_to_backfill(app: Celery, name: str, start: object, end: object) -> tup
     return entry, slots
 
 
+def _entries_with(app: Celery, name: str) -> Entries:
+    """Finalizing an app may add entries. Do it only if need be, since receivers that connect later would miss it."""
+    if not (app.finalized or Entries(app).source_of(_text(name))):  # type: ignore[attr-defined]
+        app.finalize()
+    return Entries(app)
+
+
 def _existing(entries: Entries, name: str) -> Entry:
     if (found := entries.find(_text(name))) is None:
-        raise _unknown(name)
+        raise (
+            ConfigurationError(f"Entry {name} is disabled: enable its row") if entries.own.has(name) else unknown(name)
+        )
     return found[1]
 
 
@@ -228,7 +239,3 @@ def _text(name: object) -> str:
     if not isinstance(name, str):
         raise ConfigurationError(f"The name {brief(name)} is not valid: give it as text")
     return name
-
-
-def _unknown(name: str) -> ConfigurationError:
-    return ConfigurationError(f"There is no entry {brief(name)}: `dblock schedule` lists them")

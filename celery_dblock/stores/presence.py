@@ -6,9 +6,11 @@ import math
 import os
 import socket
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from celery_dblock.errors import StoreUnavailable
 from celery_dblock.stores.items import Collection, CollectionsDenied, Item
+from celery_dblock.stores.retrying import within
 from celery_dblock.stores.store import Store
 from celery_dblock.util.units import DAY, SECOND
 
@@ -16,6 +18,7 @@ LATELY = 30 * SECOND
 """A process that has said nothing for this long is taken to be dead."""
 
 _EVERY = 10.0
+_LONGEST_WRITE = 1.0
 _KEEP = DAY
 _PAGE = 200
 
@@ -41,10 +44,11 @@ class Presence:
         """Write the item if it is time to, or if there is news."""
         if time.monotonic() < self._due and serves == self._serves:
             return
-        # With the rights of a store that only keeps locks, nobody can be seen.
-        with contextlib.suppress(CollectionsDenied):
+        self._serves, self._due = serves, time.monotonic() + _EVERY / 2
+        # A store that refuses this write must not hold up the process's real work for long.
+        with contextlib.suppress(StoreUnavailable, CollectionsDenied), within(_LONGEST_WRITE):
             self._write(store, serves)
-        self._serves, self._due = serves, time.monotonic() + _EVERY
+            self._due += _EVERY / 2
 
     def _write(self, store: Store, serves: list[str]) -> None:
         collection, collections = _collection(store, self._kind), store.collections
@@ -60,9 +64,9 @@ class Presence:
 
 def sightings(store: Store, kind: str) -> tuple[list[Sighting], int]:
     """Return the last sighting of each process, the latest first, and the store's time."""
-    within = _collection(store, kind).starting_with("", _PAGE)
-    found = sorted(map(_sighting, store.collections.each(within)), reverse=True)
-    return found, store.collections.read(within._replace(limit=1)).now
+    items = _collection(store, kind).starting_with("", _PAGE)
+    found = sorted(map(_sighting, store.collections.each(items)), reverse=True)
+    return found, store.collections.read(items._replace(limit=1)).now
 
 
 def is_recent(sighting: Sighting, now: int) -> bool:
@@ -81,5 +85,9 @@ def _collection(store: Store, kind: str) -> Collection:
 
 
 def _sighting(item: Item) -> Sighting:
-    fields: list[Any] = json.loads(item.body)
-    return Sighting(*fields[: len(Sighting._fields)])
+    """One that is damaged counts as long dead."""
+    try:
+        at, host, pid, serves, *_ = json.loads(item.body)
+        return Sighting(int(at), str(host), int(pid), list(serves))
+    except (TypeError, ValueError):
+        return Sighting(0, "", 0, [])

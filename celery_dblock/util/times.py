@@ -11,7 +11,7 @@ from dateutil.parser import isoparse
 from celery_dblock.util.units import to_moment
 
 _LONGEST_TEXT = 100
-_FIRST_YEAR, _LAST_YEAR = 1971, 2199
+_FIRST_YEAR, _LAST_YEAR = 1000, 8999
 
 zone_named = functools.cache(ZoneInfo)
 """Python itself keeps only the last eight zones, and reads any other from disk again."""
@@ -25,6 +25,8 @@ def parse_zone(value: object) -> ZoneInfo:
     spelled, names = re.sub(r"\s*/\s*", "/", str(value)[:_LONGEST_TEXT].strip().lower()), _zone_names()
     if name := names.get("_".join(spelled.split())):
         return zone_named(name)
+    if not isinstance(value, str):
+        raise ValueError(f"that zone has no name: {remedy}")
     cities = [each for each in names if each.endswith("/" + "_".join(spelled.split()))]
     close = cities or difflib.get_close_matches(spelled, names, n=1, cutoff=0.8)
     raise ValueError(f"there is no such time zone: {f'did you mean {names[close[0]]}?' if close else remedy}")

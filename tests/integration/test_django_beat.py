@@ -217,8 +217,11 @@ def test_a_row_can_be_paused_run_and_backfilled_beside_stored_entries(site):
         schedules.save("stored", "job", 1, args=["stored"])
         schedules.backfill("monthly", "2026-03-01", "2026-05-01")
         schedules.run_now("steered")
+        app.conf.beat_schedule["rowless"] = {{"task": "job", "schedule": 60, "args": ["rowless"]}}
+        schedules.run_now("rowless")
         found = {{entry.name: (entry.source, entry.paused, entry.timezone) for entry in schedules.list()}}
         assert found["steered"][:2] == ("django", True) and found["stored"][:2] == ("store", False), found
+        assert "rowless" in found and "off" not in found, found
         assert found["monthly"] == ("django", False, "Asia/Kathmandu"), found
         try:
             schedules.save("off", "job", 1)
@@ -227,7 +230,7 @@ def test_a_row_can_be_paused_run_and_backfilled_beside_stored_entries(site):
         else:
             raise AssertionError("a row's name was not refused")
     """)
-    wait_for(lambda: not site.row("skipped").enabled and len(site.runs("stored")) >= 4)
+    wait_for(lambda: not site.row("skipped").enabled and len(site.runs("stored")) >= 4 and site.runs("rowless"))
     assert [slot.isoformat() for slot in site.runs("monthly")][:2] == [f"2026-0{n}-01T03:15:00+00:00" for n in (3, 4)]
     assert (len(site.runs("steered")), site.runs("skipped"), site.row("skipped").total_run_count) == (1, [], 0)
     assert p.celery("dblock", "entry", "resume", "steered").returncode == 0

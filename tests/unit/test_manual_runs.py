@@ -1,5 +1,6 @@
 """`Schedules.run_now` and `Schedules.backfill`, and the fixture's view of entries."""
 
+from collections import Counter
 from datetime import date, datetime, timedelta, timezone
 
 import pytest
@@ -136,6 +137,11 @@ def test_the_fixture_counts_an_interval_from_the_start_of_the_test_and_shows_a_w
     app.conf.beat_schedule = {"often": {"task": "job", "schedule": 600}}
     dblock.advance("30m")
     assert dblock.due_entries(app) == ["often"] * 3
+    Schedules(app).save("stored", "job", "1m")
+    dblock.advance("1 day")
+    Schedules(app).pause("stored")
+    dblock.advance("49 days")
+    assert Counter(dblock.due_entries(app)) == {"often": 50 * 144, "stored": 1440}
     app.conf.beat_schedule["wrong"] = {"task": "job", "schedule": 0}
     with pytest.raises(ConfigurationError, match="Entry wrong is not scheduled"):
         dblock.due_entries(app)

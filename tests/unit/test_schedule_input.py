@@ -172,25 +172,37 @@ REFUSED = [
     ({"timezone": "../../etc/passwd"}, "no such time zone"),
     ({"timezone": "UTC", "options": {"dblock_timezone": "Asia/Tokyo"}}, "give only one"),
     ({"task": ""}, "the task '' is not valid"),
-    ({"task": len}, "give text"),
+    ({"task": len}, "give a task or its name"),
+    ({"task": "celery.backend_cleanup", "kwargs": {"typo": "secret"}}, "do not fit the task.*typo"),
+    ({"timezone": ""}, "no such time zone"),
+    ({"timezone": timezone(timedelta(hours=1))}, "has no name"),
+    ({"schedule": "20300131"}, "seconds or a time"),
+    ({"schedule": 1893456000}, "could be seconds"),
+    ({"schedule": "1 hour and 30 minutes"}, 'give a duration such as "10m"'),
+    ({"schedule": "3000-01-01"}, "100 years away"),
+    ({"options": {"countdown": "secret"}}, "countdown is of the type str: give a number"),
+    ({"options": {"args": [1]}}, "args is not an option"),
+    ({"args": ["x" * 60_000] * 50_000}, "pass an id"),
     ({"args": "secret"}, "give a list"),
     ({"args": [{"secret"}]}, r"args\[0\] is of the type set, which is not JSON"),
     ({"args": [float("nan")]}, "not a finite number"),
     ({"args": [{1: "secret"}]}, "keys are text"),
     ({"args": endless()}, "50 levels"),
-    ({"args": ["secret" * 11_000]}, "the most is 65,536"),
+    ({"args": ["secret" * 11_000]}, "over 65,536"),
+    ({"args": ["é" * 40_000]}, "the most is 65,536"),
     ({"args": [[0] * 1000] * 10**5}, "over 65,536 bytes"),
     ({"kwargs": {"when": datetime(2030, 1, 1)}}, r"kwargs\['when'\] is of the type datetime"),
     ({"kwargs": []}, "give a dict"),
     ({"options": {"dblock_catchups": "all"}}, "did you mean dblock_catchup"),
     ({"options": {"dblock_catchup": "some"}}, "give one of"),
     ({"options": {"dblock_every_replica": True}}, "put this one in beat_schedule"),
-    ({"options": {"headers": ["secret"]}}, "headers is no dict"),
+    ({"options": {"headers": ["secret"]}}, "give a dict"),
 ]
 
 
 @pytest.mark.parametrize(("wrong", "cause"), REFUSED, ids=[cause for _, cause in REFUSED])
 def test_a_wrong_entry_is_refused_with_its_cause_and_the_stored_one_stays(app, wrong, cause):
+    app.finalize()
     schedules = Schedules(app)
     schedules.save("entry", "job", "0 9 1 1 *")
     before = schedules.get("entry")
@@ -215,6 +227,15 @@ def test_a_wrong_zone_in_beat_schedule_leaves_out_only_that_entry(make_app):
     )
     with pytest.raises(ConfigurationError, match="no such time zone"):
         Schedules(app).get("wrong")
+    assert any("Entry wrong is not scheduled" in problem for problem in run_json(app, "health")["problems"])
+
+
+def test_a_save_while_the_app_is_being_imported_neither_finalizes_it_nor_imports_its_tasks(make_app):
+    schedules = Schedules(app := make_app(imports=["missing"]))
+    schedules.save("entry", "job", "1h"), schedules.get("other"), schedules.pause("entry"), schedules.delete("entry")
+    app.on_after_finalize.connect(lambda **_: app.add_periodic_task(5, app.signature("job"), name="late"), weak=False)
+    schedules.pause("late")
+    assert schedules.get("late").paused
 
 
 def test_the_commands_say_which_zone_applies_and_what_is_wrong(make_app):

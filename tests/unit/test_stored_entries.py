@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 import pytest
 from celery.schedules import BaseSchedule, crontab
 
-from celery_dblock import ConfigurationError, Schedules
+from celery_dblock import ConfigurationError, Schedules, StoreUnavailable
 from celery_dblock.beat import Scheduler, ledger
 from celery_dblock.beat.sender import Sender
 from celery_dblock.stores.connect import store_for
@@ -450,3 +450,104 @@ def test_health_sees_an_overdue_slot_although_the_beat_is_alive(app, beats, sche
         schedules.resume("entry")
     beats.run(30)
     assert run(app, "health").exit_code == 0
+
+
+def test_a_ledger_that_the_store_has_lost_replays_no_slot(app, beats, schedules):
+    schedules.save("entry", "job", 10, options=ALL)
+    beats.add()
+    beats.run(35)
+    store_for(app).backend._records.clear()
+    beats.run(10)
+    assert beats.slots == [10, 20, 30, 40]
+
+
+def test_a_slot_that_could_not_be_sent_goes_with_its_entry(beats, schedules, monkeypatch):
+    schedules.save("entry", "job", at(5))
+    beats.add()
+    with monkeypatch.context() as outage:
+        outage.setattr(Sender, "send", lambda *_: None)
+        beats.run(7)
+        schedules.delete("entry")
+    schedules.save("entry", "job", at(20))
+    beats.run(20)
+    assert beats.slots == [20]
+
+
+@pytest.mark.parametrize("steps", range(12))
+def test_a_pause_during_the_one_run_does_not_outlast_its_entry(beats, schedules, at_step, steps):
+    def pause():
+        with contextlib.suppress(ConfigurationError):
+            schedules.pause("entry")
+
+    schedules.save("entry", "job", at(5))
+    beats.add()
+    beats.run(4.9)
+    at_step(steps, pause)
+    beats.run(10)
+    assert schedules.get("entry") or left_for_ever(beats.app) == []
+
+
+@pytest.mark.parametrize("steps", range(1, 6))
+def test_a_pause_does_not_remove_an_entry_that_is_deleted_and_saved_again_meanwhile(schedules, at_step, steps):
+    schedules.save("entry", "job", 10)
+    happened = []
+
+    def delete():
+        schedules.delete("entry")
+        happened[:] = [at_step(steps - 1, lambda: schedules.save("entry", "job", 20))]
+
+    at_step(2, delete)
+    with contextlib.suppress(ConfigurationError):
+        schedules.pause("entry")
+    assert (schedules.get("entry") is not None) == bool(happened[0])
+
+
+def test_a_time_neither_repeats_the_last_slot_nor_falls_in_the_pause_of_a_deleted_entry(beats, schedules):
+    schedules.save("entry", "job", "* * * * *")
+    beats.add()
+    beats.run(65)
+    schedules.save("entry", "job", at(60))
+    beats.run(5)
+    schedules.save("entry", "job", "@yearly"), schedules.pause("entry")
+    beats.run(30)
+    schedules.delete("entry"), schedules.save("entry", "job", at(90))
+    beats.run(5)
+    assert beats.slots == [60, 90]
+
+
+def test_an_entry_that_was_saved_while_the_clock_was_ahead_runs_under_a_beat_that_starts_later(beats, schedules):
+    beats.store_error = HOUR
+    schedules.save("entry", "job", "* * * * *")
+    beats.store_error = 0
+    beats.add()
+    beats.run(130)
+    assert beats.slots == [60, 120]
+
+
+def test_a_damaged_sighting_stops_no_beat(app, beats):
+    collections = store_for(app).collections
+    collections.add(collections.named("beats").item("other", "{"))
+    beats.add()
+    assert len(run_json(app, "health")["beats"]) == 1
+
+
+def test_a_store_that_refuses_writes_is_not_asked_again_at_each_tick(app, beats, monkeypatch):
+    tries = []
+
+    def refuse(*_):
+        tries.append(beats.elapsed)
+        raise StoreUnavailable
+
+    monkeypatch.setattr(store_for(app).collections, "add", refuse)
+    beats.add()
+    beats.run(19)
+    assert len(tries) == 4
+
+
+def test_health_calls_neither_a_time_that_was_just_saved_overdue_nor_a_hidden_entry(app, beats, schedules):
+    schedules.save("entry", "job", 10)
+    beats.start(10)
+    beats.run(100.5)
+    schedules.save("once", "job", at(-600))
+    [problem] = run_json(app, "health")["problems"]
+    assert "delete the stored one" in problem

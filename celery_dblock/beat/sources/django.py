@@ -4,7 +4,7 @@ import contextlib
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -64,14 +64,26 @@ class DjangoSource(LoadedSource):
         self._writes: deque[Callable[[], object]] = deque()
 
     def has(self, name: str) -> bool:
-        """An entry of ``beat_schedule`` has no row until a beat has started."""
         return name in self.app.conf.beat_schedule or bool(_named(name, PeriodicTask.objects))
 
     def get(self, name: str) -> Entry | None:
-        return next((self._load(row)[1] for row in _named(name, _enabled_rows())), None)
+        for row in _named(name, _enabled_rows()):
+            return self._load(row)[1]
+        return next(self._without_rows([name]), None)
 
     def each(self, prefix: str = "") -> Iterator[Entry]:
-        return filter(None, (self._load(row)[1] for row in _read(_enabled_rows()) if row.name.startswith(prefix)))
+        yield from filter(None, (self._load(row)[1] for row in _read(_enabled_rows()) if row.name.startswith(prefix)))
+        yield from self._without_rows(name for name in self.app.conf.beat_schedule if str(name).startswith(prefix))
+
+    def _without_rows(self, names: Iterable[str]) -> Iterator[Entry]:
+        """Yield those entries of ``beat_schedule`` that no beat has copied into the tables yet."""
+        for name in names:
+            if (fields := self._configured(name)) and not _named(name, PeriodicTask.objects):
+                options = {**(fields.get("options") or {})}
+                options.pop("expire_seconds", None)
+                given = {field: fields[field] for field in ("task", "schedule", "args", "kwargs") if field in fields}
+                message = ScheduleEntry(name=name, options=options, app=self.app, **given)
+                yield from filter(None, [self._entry(message, fields.get("last_run_at"))])
 
     def copy_beat_schedule(self) -> None:
         """Copy ``beat_schedule`` into the tables, as the stock scheduler does, before they are first read."""

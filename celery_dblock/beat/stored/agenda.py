@@ -1,6 +1,5 @@
 """Visits the stored entries whose reminders are due. When nothing is, that costs one small query a second."""
 
-import contextlib
 import logging
 import time
 from collections import deque
@@ -15,7 +14,7 @@ from celery_dblock.beat.sources.store import StoredEntry, StoreSource
 from celery_dblock.beat.stored import reminders
 from celery_dblock.beat.stored.catalog import LONGEST_SAVE, time_of
 from celery_dblock.beat.stored.reminders import Reminder
-from celery_dblock.errors import ConfigurationError, StoreUnavailable
+from celery_dblock.errors import StoreUnavailable
 from celery_dblock.stores.items import CollectionsDenied, Item, Range
 from celery_dblock.stores.rules import as_rule
 from celery_dblock.stores.store import Store
@@ -86,9 +85,12 @@ class StoredAgenda:
             return None
 
     def _follow_clock_back(self, now: int) -> None:
-        """A reminder that was set while the store's clock was ahead would leave out the slots that were skipped."""
+        """A reminder that was set while the store's clock was ahead would leave out the slots that were skipped.
+
+        So look through them all after a step back, and at the start, since there may have been one before it.
+        """
         before, self._clock_offset = self._clock_offset, now - round(time.monotonic() * SECOND)
-        if before is not None and self._clock_offset < before - gaps.SMALL_STEP:
+        if before is None or self._clock_offset < before - gaps.SMALL_STEP:
             self._to_patrol = reminders.earliest(self._store, 10 * _PAGE)
         if within := self._to_patrol:
             [items], now = self._store.collections.read(within)
@@ -108,28 +110,38 @@ class StoredAgenda:
     def _next_after(self, reminder: Reminder) -> Reminder | None:
         """Deal with a reminder, and return the one that is to follow it."""
         item, now = self._source.catalog.find(name := reminder.name)
-        if item is None:
-            with contextlib.suppress(ConfigurationError):
-                self._store.update(ledger.key_of(name), as_rule(Ledger, ledger.retire, now))
-            return None
+        is_taken = name in self._scheduler.schedule
         try:
-            if name in self._scheduler.schedule:
+            if item is None:
+                if not is_taken:
+                    self._source.catalog.retire(name, now)
+                return None
+            if is_taken:
                 raise ValueError(NAME_IS_TAKEN)
             if entry := self._source.load(item, now):
-                is_early = reminder.revision > entry.saved.revision and now < time_of(reminder.revision) + LONGEST_SAVE
-                return reminder._replace(due=now + _WHILE_SAVING) if is_early else self._visit(entry, reminder)
+                return self._visit_if_settled(entry, reminder, now)
         except StoreUnavailable:
             raise
         except Exception as error:
             self._source.report(name, error)
         return reminder.put_off(now + _WHILE_UNREADABLE, now)
 
+    def _visit_if_settled(self, entry: StoredEntry, reminder: Reminder, now: int) -> Reminder | None:
+        if reminder.revision > entry.saved.revision and now < time_of(reminder.revision) + LONGEST_SAVE:
+            return reminder._replace(due=now + _WHILE_SAVING)
+        if entry.saved.since > now + gaps.SMALL_STEP:
+            self._source.catalog.begin_now(entry.item, entry.saved, now)
+            return reminder._replace(due=now, set_at=now)
+        return self._visit(entry, reminder)
+
     def _visit(self, entry: StoredEntry, reminder: Reminder) -> Reminder | None:
+        entry.begins_after = max(entry.begins_after, reminder.cursor)
         rule = as_rule(Ledger, visits.visit, entry, new_token(), True)
         visit, record = self._store.update(ledger.key_of(entry.name), rule)
+        reminder = reminder._replace(revision=entry.saved.revision, cursor=visit.last)
         if self._claims.follow_up(entry, visit, record)[0]:
-            return reminder._replace(revision=entry.saved.revision).put_off(visit.now + SECOND, visit.now)
+            return reminder.put_off(visit.now + SECOND, visit.now)
         # After its one run an entry needs another look, since it is not removed if it has just been saved again.
         due = visit.now if visit.has_ended and not visit.is_paused else visit.next_visit
         late_since = reminder.late_since if visit.has_open_claims else 0
-        return None if due is None else Reminder(due, entry.saved.revision, entry.name, visit.now, late_since)
+        return None if due is None else reminder._replace(due=due, set_at=visit.now, late_since=late_since)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from celery_dblock.beat import ledger, pauses
+from celery_dblock.beat import ledger
 from celery_dblock.beat.ledger import Ledger
 from celery_dblock.beat.slots import Clocked, Timetable
 from celery_dblock.beat.stored import schedules
@@ -24,7 +24,7 @@ from celery_dblock.stores.rules import as_rule
 from celery_dblock.stores.store import Store
 from celery_dblock.util import jitter
 from celery_dblock.util.times import zone_named
-from celery_dblock.util.units import DAY, MINUTE, SECOND, to_datetime
+from celery_dblock.util.units import DAY, LONGEST, MINUTE, SECOND, to_datetime
 from celery_dblock.waiting.model import spelled
 
 LONGEST_SAVE = MINUTE
@@ -108,8 +108,16 @@ class Catalog:
             old, cursor = _readable(item), self._ledger(name).cursor
             self._collections.remove([item, *(self._reminders_of(name, *old, cursor, now) if old else ())])
         if not keeps_ledger:
-            self._store.update(ledger.key_of(name), as_rule(Ledger, _retire, now))
+            self.retire(name, now)
         return item is not None
+
+    def retire(self, name: str, gone_at: int) -> None:
+        self._store.update(ledger.key_of(name), as_rule(Ledger, ledger.retire, gone_at))
+
+    def begin_now(self, item: Item, saved: Saved, now: int) -> None:
+        """Mend an entry that was saved while the store's clock was ahead, and would be silent until that time."""
+        mended = saved._replace(since=now, owed=[slot for slot in saved.owed if slot <= now])
+        self._collections.replace(item, item._replace(body=mended.encode()))
 
     def remove_if_unchanged(self, item: Item) -> None:
         """Only a replacement can have a condition. So move the item to where it would expire, and remove it there."""
@@ -134,7 +142,8 @@ class Catalog:
             return self._collections.replace(item, self._entries.item(position, new.encode()))
         record = self._ledger(name) if old else Ledger({}, now)
         new = _successor(definition, old, record, now)
-        first = Reminder(_first_slot(name, new.with_edits(current), now), new.revision, name, now).item(self._store)
+        due = _first_slot(name, new.with_edits(current), now)
+        first = Reminder(due, new.revision, name, now, cursor=record.cursor).item(self._store)
         new_item = self._entries.item(position, new.encode())
         if item is None:
             return self._collections.add(new_item, first)
@@ -189,9 +198,6 @@ def _first_slot(name: str, timetable: Timetable, now: int) -> int:
     if isinstance(timetable, Clocked) and first < now - _LATEST_ONE_OFF:
         when = to_datetime(first).isoformat()
         raise ConfigurationError(f"Entry {name} is not saved: its time, {when}, is more than a day in the past")
+    if first > now + LONGEST:
+        raise ConfigurationError(f"Entry {name} is not saved: its time is more than 100 years away")
     return first
-
-
-def _retire(record: Ledger, now: int, gone_at: int) -> None:
-    pauses.resume(record, now)
-    ledger.retire(record, now, gone_at)

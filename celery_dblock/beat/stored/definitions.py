@@ -1,5 +1,6 @@
 """What a user says of a stored entry. It is checked in full before anything is written."""
 
+import inspect
 import json
 import math
 import re
@@ -23,6 +24,11 @@ LARGEST = 64 * 1024
 """Both are in bytes."""
 
 _DEEPEST = 50
+_OPTION_TYPES: dict[Any, tuple[str, str]] = {
+    str: ("text", "queue exchange routing_key serializer compression task_id shadow"),
+    int | float: ("a number", "countdown priority time_limit soft_time_limit"),
+    dict: ("a dict", "headers retry_policy"),
+}
 
 
 class Definition(NamedTuple):
@@ -40,7 +46,7 @@ class Definition(NamedTuple):
 
 def parse_name(name: object) -> str:
     if not isinstance(name, str) or not name.strip():
-        raise ValueError("give text that is not empty")
+        raise ValueError("give text that is not empty" if isinstance(name, str) else "give it as text")
     if len(to_bytes(name[: LONGEST_NAME + 1])) > LONGEST_NAME:
         raise ValueError(f"give at most {LONGEST_NAME} bytes")
     if re.search("[\0\ud800-\udfff]", name):
@@ -59,20 +65,45 @@ def define(
         when = checked(
             f"the schedule {brief(schedule)}", schedule, lambda each: stored_schedules.parse(each, zone, is_zone_given)
         )
-        task_name = checked(f"the task {brief(task)}", task.name if isinstance(task, Task) else task, parse_name)
+        task_name = _parse_task(app, task, args, kwargs)
+        _check_options(options)
         if with_options(Entry(name, ScheduleEntry(options=options, app=app), Interval(1)), "latest").every_replica:
             raise ValueError("dblock_every_replica is for entries that need no store: put this one in beat_schedule")
-        definition = Definition(task_name.strip(), when, zone.key, args, kwargs, options)
-        if (size := len(json.dumps(definition))) > LARGEST:
+        definition = Definition(task_name, when, zone.key, args, kwargs, options)
+        if (size := len(to_bytes(json.dumps(definition, ensure_ascii=False)))) > LARGEST:
             raise ValueError(f"it has {size:,} bytes of JSON, and the most is {LARGEST:,}: pass an id instead of data")
     except (ConfigurationError, ValueError) as error:
         raise ConfigurationError(f"Entry {name} is not saved: {error}") from None
     return definition
 
 
+def _parse_task(app: Celery, task: Any, args: list[Any], kwargs: dict[str, Any]) -> str:
+    if not isinstance(task, str | Task):
+        raise ValueError(f"the task is {_kind_of(task)}: give a task or its name, and its arguments as args and kwargs")
+    name = checked(f"the task {brief(task)}", task if isinstance(task, str) else task.name, parse_name).strip()
+    # Reading the tasks of an app that is not finalized would finalize it.
+    if (known := app.tasks.get(name) if app.finalized else None) and known.typing:  # type: ignore[attr-defined]
+        try:
+            inspect.signature(known.run, follow_wrapped=False).bind(*args, **kwargs)
+        except TypeError as error:
+            raise ValueError(f"the arguments do not fit the task {name}: {error}") from None
+    return name
+
+
+def _check_options(options: Mapping[str, Any]) -> None:
+    """Beats could never send an entry that has one of these wrong."""
+    for name in options.keys() & {"name", "args", "kwargs", "producer", "connection"}:
+        raise ValueError(f"{name} is not an option: leave it out of options")
+    for kind, (wanted, names) in _OPTION_TYPES.items():
+        for name in names.split():
+            if options.get(name) is not None and not isinstance(options[name], kind):
+                raise ValueError(f"the option {name} is {_kind_of(options[name])}: give {wanted}")
+
+
 def _parse_zone(app: Celery, schedule: object, timezone: object, options: Mapping[str, Any]) -> tuple[Any, bool]:
     """The zone is fixed when an entry is saved, so that all replicas agree on its slots whatever their settings."""
-    given, option = timezone and checked(f"timezone={brief(timezone)}", timezone, parse_zone), zone_in(options)
+    given = None if timezone is None else checked(f"timezone={brief(timezone)}", timezone, parse_zone)
+    option = zone_in(options)
     if given and option and given != option:
         raise ValueError(f"its timezone is {given}, but its option dblock_timezone is {option}: give only one")
     if given or option:
@@ -87,15 +118,13 @@ def _parse_json(args: object, kwargs: object, options: object) -> tuple[list[Any
     for label, value in {"kwargs": kwargs, "options": options}.items():
         if not isinstance(value, Mapping):
             raise ValueError(f'{label} is {_kind_of(value)}: give a dict, such as {{"name": "value"}}')
-    if not isinstance(options.get("headers") or {}, Mapping):  # type: ignore[attr-defined]
-        raise ValueError("the option headers is no dict: give one")
     budget = [LARGEST]
     return _plain(args, "args", budget), _plain(kwargs, "kwargs", budget), _plain(options, "options", budget)
 
 
 def _plain(value: object, path: str, budget: list[int], depth: int = 0) -> Any:
-    """Copy a value that JSON keeps as it is. `budget` counts the values down, so that a huge one fails quickly."""
-    budget[0] -= 1
+    """Copy a value that JSON keeps as it is. `budget` counts its size down, so that a huge one fails quickly."""
+    budget[0] -= 1 + (len(value) if isinstance(value, str) else 0)
     if budget[0] < 0 or depth > _DEEPEST:
         raise ValueError(
             f"it has over {LARGEST:,} bytes of JSON, or over {_DEEPEST} levels: pass an id instead of data"

@@ -21,18 +21,24 @@ class Reminder(NamedTuple):
     set_at: int
     late_since: int = 0
     """When it was first due, if it has been put off because the slot could not be sent."""
+    cursor: int = 0
+    """That of the entry's ledger, so that no slot is sent again if the store loses that."""
 
     @classmethod
     def of(cls, item: Item) -> "Reminder":
         due, revision, name = item.position.split(" ")
-        return cls(int(due, 16), revision, unquote(name), *map(int, json.loads(item.body)[:2]))
+        return cls(int(due, 16), revision, unquote(name), *map(int, json.loads(item.body)[:3]))
+
+    @property
+    def waits_since(self) -> int:
+        return self.late_since or max(self.due, self.set_at)
 
     def item(self, store: Store) -> Item:
         position = f"{self.due:016x} {self.revision} {spelled(self.name)}"
         return store.collections.named("reminders").item(position, json.dumps(self[3:]))
 
     def put_off(self, until: int, now: int) -> "Reminder":
-        return self._replace(due=until, set_at=now, late_since=self.late_since or self.due)
+        return self._replace(due=until, set_at=now, late_since=self.waits_since)
 
 
 def earliest(store: Store, limit: int, until: int | None = None) -> Range:

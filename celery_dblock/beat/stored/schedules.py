@@ -2,6 +2,7 @@
 
 import bisect
 import math
+import re
 from collections.abc import Sequence
 from datetime import date, datetime, timedelta, tzinfo
 from typing import Any
@@ -11,10 +12,13 @@ from celery import schedules
 from celery_dblock.beat import cron_text
 from celery_dblock.beat.slots import MOST_SLOTS, Clocked, Interval, Timetable, UserWritten, timetable_of
 from celery_dblock.util.times import is_like_a_date, parse_time
-from celery_dblock.util.units import measure, parse_duration, to_datetime
+from celery_dblock.util.units import LONGEST, measure, parse_duration, to_datetime
 
 Stored = list[Any]
 """One of ["every", microseconds], ["cron", text], ["solar", event, latitude, longitude] and ["at", time]."""
+
+_DATE_OR_TIMESTAMP = r"2[01]\d\d[01]\d[0-3]\d|\d{10}(\.\d*)?"
+_START_OF_CRON = r"\s*([@*]|\d[\d,/-]*\s[\s\S]{0,1000}\*|\d[\d,/-]*\s+[\d,/-])"
 
 
 def parse(given: Any, zone: tzinfo, is_zone_given: bool) -> Stored:
@@ -26,9 +30,11 @@ def parse(given: Any, zone: tzinfo, is_zone_given: bool) -> Stored:
         return ["at", parse_time(given, zone)]
     if isinstance(given, schedules.BaseSchedule):
         return _of_celerys(given, zone)
-    if not math.isnan(measure(given)):
+    if not math.isnan(length := measure(given)):
+        if length <= LONGEST and re.fullmatch(_DATE_OR_TIMESTAMP, str(given).strip()):
+            raise ValueError("it could be seconds or a time: add a unit, or give a time such as 2030-01-31")
         return ["every", parse_duration(given)]
-    if isinstance(given, str) and ("*" in given or "@" in given or len(given.split(maxsplit=3)) > 3):
+    if isinstance(given, str) and re.match(_START_OF_CRON, given):
         return ["cron", cron_text.parse(given)]
     raise ValueError('give a duration such as "10m", cron text such as "0 9 * * mon-fri", or a time for one run')
 
