@@ -92,8 +92,8 @@ def _parse_task(app: Celery, task: Any, args: list[Any], kwargs: dict[str, Any])
 
 def _check_options(options: Mapping[str, Any]) -> None:
     """Beats could never send an entry that has one of these wrong."""
-    for name in options.keys() & {"name", "args", "kwargs", "producer", "connection"}:
-        raise ValueError(f"{name} is not an option: leave it out of options")
+    if reserved := options.keys() & {"name", "args", "kwargs", "producer", "connection"}:
+        raise ValueError(f"{min(reserved)} is not an option: leave it out of options")
     for kind, (wanted, names) in _OPTION_TYPES.items():
         for name in names.split():
             if options.get(name) is not None and not isinstance(options[name], kind):
