@@ -15,7 +15,8 @@ from tests.support.project import Project, in_processes
 from tests.support.proxy import Proxy
 from tests.support.servers import KINDS
 
-_TIME_TO_REST = 150
+_LONGEST_STANDSTILL = 150
+"""A long run ends with a backlog that takes minutes to drain. Give up only when no call has ended for so long."""
 
 
 def run(servers, kind, seconds, seed, broken=None):
@@ -84,13 +85,14 @@ def _send_calls(faults, generator, until):
 
 
 def _come_to_rest(project, history):
-    deadline, states = time.monotonic() + _TIME_TO_REST, {}
+    deadline, states = time.monotonic() + _LONGEST_STANDSTILL, {}
     history.unfinished = list(history.sent)
     while True:
         states |= {call: project.app.backend.get_state(call) for call in history.unfinished}
-        history.unfinished = [
-            call for call in history.unfinished if states[call] not in ("SUCCESS", "REVOKED", "FAILURE")
-        ]
+        unfinished = [call for call in history.unfinished if states[call] not in ("SUCCESS", "REVOKED", "FAILURE")]
+        if len(unfinished) < len(history.unfinished):
+            deadline = time.monotonic() + _LONGEST_STANDSTILL
+        history.unfinished = unfinished
         history.notes = project.journal.read()
         history.entries_left = [entry.name for entry in Schedules(project.app).list("once")]
         if time.monotonic() > deadline or not (history.unfinished or history.entries_left or lost_slots(history)):
