@@ -74,11 +74,12 @@ def test_a_back_off_stops_every_worker_and_spends_no_retry(project, options, wai
         Locks(p.app).pause("db")
     workflow = chain(p.job.s("refused"), p.plain.si(value="went on")).delay()
     if was_parked:
-        wait_for(lambda: any(each.waiting for each in Locks(p.app).list()))
+        # An ordered call is parked before it is judged, so only its deferral shows that the pause has held it up.
+        wait_for(lambda: f"[{workflow.parent.id}] deferred for" in p.logs, "the first call to be deferred")
         Locks(p.app).resume("db")
     p.wait("start")
     others = [p.job.delay(number) for number in range(3)]
-    wait_for(lambda: p.logs.count("] deferred for") >= 3 + was_parked)
+    wait_for(lambda: all(f"[{result.id}] deferred for" in p.logs for result in others), "the others to be deferred")
     p.journal.open("others are sent")
     assert [result.get(timeout=60) for result in (workflow, *others)] == ["went on", 0, 1, 2]
     [refusal], (_, *later) = p.notes("429"), [note for note in p.notes("start") if "task" not in note]
