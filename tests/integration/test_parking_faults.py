@@ -137,15 +137,18 @@ def test_the_worker_still_hears_from_a_child_after_it_has_lost_the_broker(projec
     link, is_ordered = proxy("redis"), moment != "being refused"
     p = project(job(lock_ordered=is_ordered, **SHORT_LEASE) + slow, "postgresql", link.url)
     worker, child = p.worker(concurrency=1), p.wait("child")[0]["pid"]
+    inspect = p.app.control.inspect(limit=1, timeout=60)
+    # The pool writes nothing to a child that is stopped before it has said that it is up.
+    wait_for(lambda: inspect.stats()["worker1@test"]["pool"]["writes"]["inqueues"]["total"])
     with contextlib.nullcontext() if is_ordered else lock("job", app=p.app):
         if moment == "unread":
             os.kill(child, signal.SIGSTOP)
         first = p.job.delay(gate="cut", value=moment)
         if moment == "unread":
-            wait_for(lambda: p.app.control.inspect(limit=1).stats()["worker1@test"]["pool"]["writes"]["total"])
+            wait_for(lambda: inspect.stats()["worker1@test"]["pool"]["writes"]["total"])
         else:
             p.wait("start" if is_ordered else "prerun")
-            wait_for(lambda: p.app.control.inspect(limit=1).active()["worker1@test"])
+            wait_for(lambda: inspect.active()["worker1@test"])
         link.cut()
         wait_for(lambda: worker.log.count("Connected to redis") == 2)
         os.kill(child, signal.SIGCONT)
