@@ -39,7 +39,7 @@ class LockReleasingRequest(WaitingRequest):
             _release_when_exited(self)
         error = getattr(exc_info.exception, "exc", exc_info.exception)
         if isinstance(error, Ignore) and error.args and isinstance(event := error.args[0], canvas.Event):
-            self.send_event(event.kind, **event.fields)
+            self.announce(event)
             if event.fields.get("expired"):
                 _remove_marks(self.task, self)
         return super().on_failure(exc_info, send_failed_event, return_ok)

@@ -1,15 +1,19 @@
 """The main process's part in a call that waits: it acts on what the task's process says, and settles parked calls."""
 
+import threading
 import time
 from datetime import datetime, timezone
+from functools import partial
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
 from celery.exceptions import Ignore, Terminated
 from celery.worker import state
 from celery.worker.request import Request
+from kombu.asynchronous import get_event_loop
 
 from celery_dblock.beat.headers import TOKEN
+from celery_dblock.tasks.canvas import Event
 from celery_dblock.tasks.delivery import Delivery, Hold, Park, Stay, with_delivery
 from celery_dblock.tasks.destination import delayed_key
 from celery_dblock.tasks.wrapping import locking_class
@@ -55,6 +59,14 @@ class WaitingRequest(Request):
         elif self._came_by == self._intake.connection:
             self._intake.acknowledge(self)
 
+    def announce(self, event: Event) -> None:
+        """Celery 5.5 loses an event that a pool's thread sends while the event loop is publishing others."""
+        send = partial(self.send_event, event.kind, **event.fields)
+        if (loop := get_event_loop()) and threading.current_thread() is not threading.main_thread():
+            loop.call_soon(send)
+        else:
+            send()
+
     def on_accepted(self, *args: Any, **kwargs: Any) -> None:
         if self._dispatched:
             self._dispatched.start()
@@ -69,7 +81,7 @@ class WaitingRequest(Request):
         if isinstance(answer, Stay) and self._dispatched:
             self._dispatched.stay(answer)
         elif isinstance(answer, Hold) and self.delivery:
-            self.send_event(answer.event.kind, **answer.event.fields)
+            self.announce(answer.event)
             self._intake.hold(self, self.delivery.queue, answer)
         try:
             return super().on_failure(exc_info, send_failed_event, return_ok)

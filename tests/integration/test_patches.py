@@ -71,8 +71,6 @@ def test_a_worker_with_none_of_our_settings_still_runs_a_slot_once(pool, project
         for token in ("first", "second"):
             with pytest.raises(TaskDropped, match="another message for this slot came first"):
                 send(p.job, token).get(timeout=60)
-            # Celery 5.5 loses an event that a pool's thread buffers while the next call's are being published.
-            listen_until(lambda token=token: token in revoked())
         listen_until(lambda: revoked() == {"first", "second"})
     assert p.notes("start") == []
     type_of_token, started_on, worker_name = send(p.look_around, "winner").get(timeout=60)

@@ -6,7 +6,9 @@ import sys
 import pytest
 
 from celery_dblock import TaskDropped, lock
+from tests.support.events import listening
 from tests.support.processes import wait_for
+from tests.support.project import in_processes, job
 
 SOURCE = """
 import asyncio, sys
@@ -155,3 +157,25 @@ forks.apply()
 def test_a_child_that_a_task_forks_sees_the_lease_and_does_not_release_it(project):
     p = project(FORKING)
     assert subprocess.check_output([sys.executable, p.path], env=p.env, text=True, timeout=120) == "0 1\n"
+
+
+@pytest.mark.oldest
+def test_the_event_of_a_drop_on_a_pools_thread_is_sent_although_others_are_being_published(project):
+    publishing_slowly = in_processes("""
+        from kombu import Producer
+
+        def publish(self, body, *args, inner=Producer.publish, **kwargs):
+            inner(self, body, *args, **kwargs)
+            if kwargs.get("routing_key") == "task.multi":
+                journal.open("publishing")
+                time.sleep(0.5)
+
+        Producer.publish = publish
+        signals.task_prerun.connect(lambda **_: journal.wait_at("publishing"), weak=False)
+    """)
+    p = project(job(lock_key=[], lock_on_conflict="drop") + publishing_slowly)
+    p.worker("--task-events", pool="threads")
+    with lock("job", app=p.app), listening(p.app, events := []) as listen_until:
+        dropped = p.job.delay()
+        listen_until(lambda: any(event["type"] == "task-revoked" for event in events))
+    assert [event["uuid"] for event in events if event["type"] == "task-revoked"] == [dropped.id]
