@@ -409,10 +409,7 @@ def test_no_call_is_lost_run_twice_or_stranded_and_no_limit_is_exceeded():
 
 BREAKAGES = {
     "a call is not taken before it runs": (parking, "_take", lambda *_: None),
-    "no receipt is looked for": (Calls, "has_receipt", lambda *_: False),
     "a review sets no alarm": (review._Review, "_alarm", lambda *_: Alarm.at(0, "nobody", "nothing ordered")),
-    "a cost counts as 1": (concurrency, "entries_for", lambda limits: 1),
-    "a resume tells no lane": (alarms, "ring_all", lambda *_, **__: None),
 }
 
 
@@ -421,3 +418,50 @@ def test_the_machine_finds_a_broken_protocol(breakage, monkeypatch):
     monkeypatch.setattr(*BREAKAGES[breakage])
     with pytest.raises(AssertionError):
         run_machine(Protocol, settings=settings(max_examples=3000, phases=["generate"], report_multiple_bugs=False))
+
+
+def start_a_cheap_call_beside_a_costly_one(machine, steps):
+    machine.deliver(2, steps)
+    machine.deliver(0, 100)
+
+
+def die_while_parking(machine, steps):
+    machine.steer("slots", 0, 100)
+    machine.deliver(0, steps)
+    if machine.actors:
+        machine.go_on(0, 1, loses_reply=True)
+    machine.kill(0)
+
+
+def park_in_a_pause(machine, steps):
+    machine.steer("slots", 0, 100)
+    for _ in machine.sent:
+        machine.deliver(0, 100)
+    machine.start_sweep(0, 5 * steps)
+
+
+# A random search takes hundreds of examples to come upon these, so each has the moves that show it.
+RARE_BREAKAGES = {
+    "a cost counts as 1": (start_a_cheap_call_beside_a_costly_one, concurrency, "entries_for", lambda limits: 1),
+    "no receipt is looked for": (die_while_parking, Calls, "has_receipt", lambda *_: False),
+    "a resume tells no lane": (park_in_a_pause, alarms, "ring_all", lambda *_, **__: None),
+}
+
+
+def play_at_every_pace(moves):
+    for steps in range(20):
+        machine = Protocol()
+        try:
+            machine.begin({}, is_shared=True, acks_late=True, is_ordered=False)
+            moves(machine, steps)
+        finally:
+            machine.teardown()
+
+
+@pytest.mark.parametrize("breakage", RARE_BREAKAGES)
+def test_the_machine_notices_a_fault_that_seldom_shows(breakage, monkeypatch):
+    moves, *patch = RARE_BREAKAGES[breakage]
+    play_at_every_pace(moves)
+    monkeypatch.setattr(*patch)
+    with pytest.raises(AssertionError):
+        play_at_every_pace(moves)
