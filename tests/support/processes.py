@@ -18,10 +18,12 @@ _port_locks = []
 
 def wait_for(condition, what="the condition", timeout=60):
     """Returns the condition's first true value."""
-    deadline = time.monotonic() + timeout
+    deadline, used = time.monotonic() + timeout, time.thread_time()
     while not (value := condition()):
         assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
-        time.sleep(0.02)
+        # A condition that reads a long journal must not take the processor from the workers that it waits for.
+        time.sleep(min(max(5 * (time.thread_time() - used), 0.02), 0.5))
+        used = time.thread_time()
     return value
 
 
