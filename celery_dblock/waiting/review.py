@@ -245,18 +245,23 @@ class _Review:
 
     def _set_alarm(self, known: Alarm | None) -> Alarm | None:
         """Set the next alarm and return it. Only then are those that have rung removed."""
-        own = None
+        own, rung = None, self._rung
         if self._times:
             due = min(self._times)
             if self._now < due < self._now + SECOND:
                 # The worker's own timer is more exact. This is for its death, and one a second is enough for that.
                 due = (self._now // SECOND + 1) * SECOND
             # Only an alarm that is not due yet is sure to be there still.
-            if not self._rung and known and known.route == self._route and self._now < known.due <= due:
-                return known
+            if known and known.route == self._route and self._now < known.due <= due:
+                if not rung:
+                    return known
+                # A patrol may have rung it early, so set it again. A second alarm would have successors for ever.
+                due = known.due
             own = self._alarm(due)
-            self._store.collections.add(own.item(self._store))
-        self._store.collections.remove(self._rung)
+            self._store.collections.add(item := own.item(self._store))
+            # If the store's clock has gone back, the next alarm may be one that has rung.
+            rung = [each for each in rung if each.position != item.position]
+        self._store.collections.remove(rung)
         return own
 
     def _alarm(self, due: int) -> Alarm:

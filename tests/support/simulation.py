@@ -54,7 +54,7 @@ class Simulation:
         self.starts, self.reviews, self.attempts = [], 0, 0
         self.served = [route_of("broker", queue) for queue in "ab"]
         self._sent, self._jobs, self._timers, self._offered, self._order = {}, deque(), [], set(), itertools.count()
-        self._woken, self._again = set(), {}
+        self._woken, self._again, self._alarms = set(), {}, {}
         alarms.dispatchers[self.store] = lambda route, lane: route in self.served and self._wake(lane)
 
     @property
@@ -104,7 +104,9 @@ class Simulation:
     def _review(self, lane, rung=()):
         self._woken.discard(lane)
         self.reviews += 1
-        if (delay := review(self.calls, Lane.named(lane), self, rung).again_in) is not None:
+        outlook = review(self.calls, Lane.named(lane), self, rung, self._alarms.get(lane))
+        self._alarms[lane] = outlook.alarm
+        if (delay := outlook.again_in) is not None:
             self._again[lane] = due = self.backend.time + delay
             self._at(due, lambda: self._again.get(lane) == due and self._wake(lane))
         else:

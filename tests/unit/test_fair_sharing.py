@@ -313,3 +313,15 @@ def test_an_override_that_comes_while_a_lane_is_being_listed_is_not_missed(worke
     workers.send(task, "acme", count=2)
     workers.run(1)
     assert len(workers.starts) == 2
+
+
+@pytest.mark.parametrize("obstacle", ["holder", "pause"])
+def test_a_lane_that_must_wait_is_looked_at_no_more_often_for_having_many_calls(workers, app, obstacle):
+    task = workers.task("job", BINDING["mutex"])
+    workers.send(task, seconds=86_000) if obstacle == "holder" else Locks(app).pause("api")
+    for _ in range(50):
+        workers.send(task)
+        workers.run(0.1)
+    before = workers.reviews
+    workers.run(3600)
+    assert workers.reviews - before <= (12 if obstacle == "holder" else 1) + 1

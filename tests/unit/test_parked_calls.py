@@ -7,6 +7,7 @@ import pytest
 from celery import Celery
 
 from celery_dblock import ConfigurationError, Locks, SingletonTask, StoreUnavailable, ThrottledTask
+from celery_dblock.locks import alarms
 from celery_dblock.locks.alarms import Alarm
 from celery_dblock.settings import longest_countdown
 from celery_dblock.stores.connect import store_for
@@ -233,6 +234,23 @@ def test_a_review_relies_on_no_alarm_that_may_have_rung_or_is_for_other_workers(
         calls.change(call, call._replace(not_before=calls.now() + MINUTE))
     known = Alarm.at(calls.now() + round(seconds_left * SECOND), route_of("broker", queue), call.lane.name)
     assert review(calls, call.lane, worker, alarm=known).alarm != known
+
+
+@pytest.mark.parametrize("fate", ["brought forward by a patrol", "rung before the clock went back"])
+def test_a_review_leaves_an_alarm_whatever_has_become_of_the_one_that_it_knows(app, fate):
+    park(app, "job", 1)
+    calls, worker = Calls(store := store_for(app)), mock.Mock(**{"room.return_value": (0, False)})
+    [call] = calls.each(calls.within(State.WAITING, ""))
+    calls.change(call, call._replace(not_before=calls.now() + MINUTE))
+
+    def stored():
+        return list(store.collections.each(alarms.of_route(store, call.route, 10)))
+
+    known = review(calls, call.lane, worker, stored()).alarm
+    if fate == "brought forward by a patrol":
+        store.collections.replace(*stored(), Alarm.at_once(store, call.route, call.lane.name).item(store))
+    review(calls, call.lane, worker, stored(), known)
+    assert [Alarm.of(item).due for item in stored()] == [known.due]
 
 
 def test_requeue_also_sends_the_call_of_a_worker_that_was_killed_and_tells_of_one_that_may_be_running(app):

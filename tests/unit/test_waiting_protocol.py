@@ -97,6 +97,10 @@ class Worker:
 
     def __init__(self, machine, routes):
         self.machine, self.routes, self.offered, self.unacknowledged = machine, routes, {}, []
+        self.alarms = {}
+
+    def review(self, lane, rung=()):
+        self.alarms[lane] = review.review(self.machine.calls, lane, self, rung, self.alarms.pop(lane, None)).alarm
 
     def serves(self, route):
         return route in self.routes
@@ -246,14 +250,14 @@ class Protocol(RuleBasedStateMachine):
                 stay = answer if isinstance(answer, Stay) else Stay()
                 self.calls.hand_back(call, call.owner, **stay.changes_to(call, self.calls.now()))
         del worker.offered[call.id]
-        review.review(self.calls, call.lane, worker)
+        worker.review(call.lane)
 
     def sweep(self, worker):
         ranges = [alarms.of_route(self.store, route, 100) for route in (alarms.ANY_WORKER, *worker.routes)]
         found, now = self.store.collections.read(*ranges)
         due = [item for items in found for item in items if Alarm.of(item).due <= now and not Alarm.of(item).place]
         for name in sorted({Alarm.of(item).lane for item in due}):
-            review.review(self.calls, Lane.named(name), worker, [item for item in due if Alarm.of(item).lane == name])
+            worker.review(Lane.named(name), [item for item in due if Alarm.of(item).lane == name])
 
     # What Hypothesis chooses from.
 
