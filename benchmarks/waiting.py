@@ -9,6 +9,11 @@ import psutil
 from benchmarks.drain import STORES
 from benchmarks.report import table
 from celery_dblock import Locks, lock
+from celery_dblock.locks import alarms
+from celery_dblock.locks.alarms import Alarm
+from celery_dblock.stores.connect import store_for
+from celery_dblock.waiting.choice import broker_name
+from celery_dblock.waiting.model import route_of
 from tests.support.processes import wait_for
 from tests.support.project import Project, job
 from tests.support.proxy import Proxy
@@ -105,8 +110,14 @@ class Backlog(contextlib.ExitStack):
         )
         return statistics.median(start - end for end, start in zip(ends, starts[1:], strict=False))
 
+    def has_due_lanes(self):
+        store, route = store_for(self.project.app), route_of(broker_name(self.project.app), self.project.name)
+        [first], now = store.collections.read(alarms.of_route(store, route, 1))
+        return any(Alarm.of(item).due <= now for item in first)
+
     def idle_queries(self):
-        time.sleep(5)  # The worker still has receipts to clear away.
+        wait_for(lambda: not self.has_due_lanes(), "the worker to look at each new lane", timeout=600)
+        time.sleep(12)  # After that it sweeps more often for 10 s.
         self.link.requests, self.link.recording = [], True
         time.sleep(15)
         self.link.recording = False
