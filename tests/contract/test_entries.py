@@ -56,7 +56,8 @@ def test_a_beat_sends_an_entry_once_and_removes_it_after_its_one_run(url, settin
         [],
         [],
     )
-    assert len(run_json(app, "health")["beats"]) == 1
+    # A beat gives its sign of life only a second, and tries again later.
+    assert len(wait_for(lambda: scheduler.tick() >= 0 and run_json(app, "health")["beats"])) == 1
 
 
 @pytest.mark.parametrize("kind", ["redis", "mysql", "postgresql", "sqlite"])

@@ -17,6 +17,9 @@ from tests.support.waiting import COUNT_PUBLISHES, MUTEX, PLAIN, QUORUM, is_tidy
 
 SHORT_LEASE = {"lock_key": [], "lock_on_conflict": "defer", "lock_ttl": 2}
 
+IMPATIENT = in_processes("app.conf.dblock_timeout = 1")
+"""Only for the workers. On a busy machine, the test's own first connection to the store can take longer."""
+
 
 def park(p, count, task=None, **kwargs):
     results = [(task or p.job).delay(value=number, **kwargs) for number in range(count)]
@@ -162,7 +165,7 @@ def test_the_worker_still_hears_from_a_child_after_it_has_lost_the_broker(projec
 
 def test_an_outage_that_outlasts_the_lease_does_not_make_a_finished_call_run_again(project, proxy):
     link = proxy("redis")
-    p = project(job(acks_late=True, **SHORT_LEASE), link.url, dblock_wait_in="store", dblock_timeout=1)
+    p = project(job(acks_late=True, **SHORT_LEASE) + IMPATIENT, link.url, dblock_wait_in="store")
     workers = p.workers(3, concurrency=1)
     with lock("job", app=p.app):
         [result] = park(p, 1, gate="down")
@@ -181,7 +184,7 @@ def test_an_outage_that_outlasts_the_lease_does_not_make_a_finished_call_run_aga
 @pytest.mark.parametrize("store", ["redis", "mysql"])
 def test_in_a_store_outage_parked_calls_stay_and_new_ones_wait_in_the_broker(project, proxy, store):
     link = proxy(store)
-    p = project(job(**SHORT_LEASE) + PLAIN, link.url, dblock_wait_in="store", dblock_timeout=1)
+    p = project(job(**SHORT_LEASE) + PLAIN + IMPATIENT, link.url, dblock_wait_in="store")
     worker = p.worker()
     with lock("job", app=p.app):
         results = park(p, 40, seconds=0.05)
