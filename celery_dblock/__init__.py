@@ -52,6 +52,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        # History hears of lost leases by a signal, since the layers that know of them do not import it.
+        importlib.import_module(f"{__name__}.history.recorder")
         globals()[name] = getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
         return globals()[name]
 

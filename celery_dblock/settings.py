@@ -37,6 +37,8 @@ class Settings:
     wait_in: str
     broker_name: str | None
     heartbeat_file: str | None
+    history: int
+    """Zero if none is kept."""
 
 
 def read_settings(app: Celery) -> Settings:
@@ -63,6 +65,7 @@ def read_settings(app: Celery) -> Settings:
         wait_in=setting("wait_in", "auto", one_of("auto", "store", "broker")),
         broker_name=setting("broker_name", "", _of_type(str, "a name, as text")).strip() or None,
         heartbeat_file=setting("heartbeat_file", "", _parse_path) or None,
+        history=setting("history", True, _parse_history),
     )
 
 
@@ -115,6 +118,16 @@ def _parse_timeout(value: object) -> int:
     if (timeout := parse_duration(value)) > 24 * DAY:
         raise ValueError("give at most 24 days")
     return timeout
+
+
+def _parse_history(value: object) -> int:
+    spelled = value.strip().lower() if isinstance(value, str) else value
+    if spelled is True or spelled == "true":
+        return 3 * DAY
+    try:
+        return 0 if spelled in (False, "false", "0") else parse_duration(value, least=SECOND)
+    except ValueError as error:
+        raise ValueError(f"{error}, or False for no history") from None
 
 
 def _parse_path(value: object) -> str:

@@ -50,3 +50,6 @@ store_failed = Signal(name="store_failed", providing_args=["store", "error"])
 # These two are only for this package's logs and metrics.
 store_answered = Signal(name="store_answered", providing_args=["seconds"])
 store_recovered = Signal(name="store_recovered", providing_args=["store"])
+
+# This one is only for its history. The sender is the store, and `action` is "lost" or "killed".
+lease_ended = Signal(name="lease_ended", providing_args=["action", "key", "task_id", "reason", "holder"])

@@ -130,10 +130,15 @@ def accept_message(ledger: Ledger, now: int, slot: int, token: str) -> bool | No
     return True
 
 
-def retire(ledger: Ledger, now: int, gone_at: int) -> None:
-    """Drop the claims and pauses of an entry that is gone, and let its record expire. A new entry's are kept."""
+def retire(ledger: Ledger, now: int, gone_at: int) -> bool:
+    """Drop the claims and pauses of an entry that is gone, and let its record expire. A new entry's are kept.
+
+    Returns whether it was paused.
+    """
+    was_paused = ledger.is_paused
     if ledger.expires:
         ledger.claims = [claim for claim in ledger.claims if claim.slot > gone_at]
         ledger.pauses = [pause for pause in ledger.pauses if gone_at < pause["since"] <= now]
         if not ledger.is_paused:
             ledger.expires = min(ledger.expires, now + (KEEP_RETIRED if (ledger.sent or 0) <= gone_at else KEEP))
+    return was_paused

@@ -8,6 +8,8 @@ from celery.result import AsyncResult
 from celery_dblock.beat import headers
 from celery_dblock.beat.entries import Entry
 from celery_dblock.beat.sender import message_with
+from celery_dblock.history import recorder
+from celery_dblock.stores.connect import store_for
 from celery_dblock.util.broker import confirmed
 from celery_dblock.util.units import to_datetime
 
@@ -23,4 +25,5 @@ def send(entry: Entry, slot: int) -> "AsyncResult[Any]":
         result: AsyncResult[Any] = (
             task.apply_async(*arguments, **options) if task else app.send_task(message.task, *arguments, **options)
         )
+    recorder.note(store_for(app), "sent", entry=entry.name, slot=slot, task_id=result.id, reason="manual")
     return result

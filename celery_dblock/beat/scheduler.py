@@ -15,6 +15,7 @@ from celery_dblock.beat.sources.base import LoadedSource, log_problem
 from celery_dblock.beat.sources.config import ConfigSource
 from celery_dblock.beat.sources.store import StoreSource
 from celery_dblock.beat.stored.agenda import StoredAgenda
+from celery_dblock.history import recorder
 from celery_dblock.stores.connect import log_store, store_for
 from celery_dblock.stores.memory import MemoryBackend
 from celery_dblock.stores.store import Store
@@ -88,9 +89,10 @@ class Scheduler(beat.Scheduler):
         return self.Producer(connection.default_channel, auto_declare=False)  # type: ignore[attr-defined]
 
     def close(self) -> None:
-        """Close the connection to the broker, and stop touching the heartbeat file."""
+        """Close the connection to the broker, stop touching the heartbeat file, and write what is left of history."""
         if self._running:
             self._running.liveness.stop()
+            recorder.flush(store_for(self.app))
         self._sender.close()
         super().close()
 

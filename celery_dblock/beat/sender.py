@@ -146,14 +146,14 @@ def message_with(entry: Entry, ours: Mapping[str, object]) -> Any:
     message.kwargs = {name: _evaluated(value) for name, value in message.kwargs.items()}
     options = {name: value for name, value in message.options.items() if name not in (*OPTIONS, "producer")}
     given = {name: copy.copy(value) for name, value in (options.get("headers") or {}).items()}
-    message.options = {**options, "headers": {**given, **ours}}
+    message.options = {**options, "headers": {**given, headers.ENTRY: entry.name, **ours}}
     return message
 
 
 def _message_for(entry: Entry, slot: int, token: str) -> Any:
     ours: dict[str, object] = {"celery_beat_task": True, headers.SLOT: to_datetime(slot).isoformat()}
     if not entry.every_replica:
-        ours |= {headers.ENTRY: entry.name, headers.TOKEN: token}
+        ours[headers.TOKEN] = token
     if entry.catchup == "all":
         ours[headers.CATCHUP] = "all"
     message = message_with(entry, ours)

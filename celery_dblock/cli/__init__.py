@@ -10,16 +10,18 @@ from celery_dblock.errors import DblockError
 
 class _Group(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        for module in ("commands", "entries"):
+        for module in ("commands", "entries", "history"):
             importlib.import_module(f"celery_dblock.cli.{module}")
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> object:
         """Report any error as one line. Those that are not ours come from the user's tasks and schedule."""
+        from celery_dblock.control.history import acting
         from celery_dblock.util.text import printable
 
         try:
-            return super().invoke(ctx)
+            with acting("from the command line"):
+                return super().invoke(ctx)
         except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
             raise
         except Exception as error:
@@ -30,7 +32,7 @@ class _Group(click.Group):
 @click.group(cls=_Group)
 @click.pass_context
 def dblock(ctx: click.Context, /, **_: object) -> None:
-    """Inspect, steer and free locks and schedule entries, and check the store."""
+    """Inspect, steer and free locks and schedule entries, look up history, and check the store."""
     # The command reports a failure itself, so the log must not print it too.
     logging.getLogger("celery_dblock").addHandler(logging.NullHandler())
     ctx.obj = ctx.obj.app

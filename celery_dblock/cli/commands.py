@@ -11,7 +11,7 @@ from kombu.exceptions import OperationalError
 from celery_dblock.cli import dblock
 from celery_dblock.cli.output import clock, json_option, print_json, print_json_array, print_table, say
 from celery_dblock.cli.steering import describe
-from celery_dblock.control import checks, steering, upkeep
+from celery_dblock.control import checks, explaining, steering, upkeep
 from celery_dblock.control.locks import Locks
 from celery_dblock.telemetry.logs import explain
 from celery_dblock.util.text import printable
@@ -56,7 +56,7 @@ def _print_locks(app: Celery, prefix: str, as_json: bool) -> None:
 @click.pass_obj
 def show(app: Celery, key: str, as_json: bool) -> None:
     """Explain whether a call on KEY would be refused now, and until when."""
-    lock = upkeep.explain(app, key)
+    lock = explaining.explain(app, key)
     if as_json:
         refusals = [{"reason": reason, "holder": holder, "until": until} for reason, holder, until in lock.refusals]
         waiting_for = [{"key": key, "reason": reason, "calls": calls} for key, reason, calls in lock.waiting_for]
@@ -95,7 +95,7 @@ def show(app: Celery, key: str, as_json: bool) -> None:
 @click.pass_obj
 def release(app: Celery, key: str, reset: bool, yes: bool, as_json: bool) -> None:
     """Free the holders and queued marks of KEY. No task is stopped, and no parked call is removed."""
-    lock = upkeep.explain(app, key)
+    lock = explaining.explain(app, key)
     if lock.is_on_record and not yes:
         for each in lock.status.holders:
             say(f"Task {each.task_id or '-'} on {each.host} will go on running, and may be overlapped.", err=True)

@@ -1,11 +1,9 @@
 """The subcommands of ``celery dblock`` for schedule entries, and for the health of beats and lanes."""
 
 import contextlib
-import json
 from collections.abc import Iterator
 from dataclasses import asdict
 from datetime import timezone
-from typing import Any
 
 import click
 from celery import Celery
@@ -13,6 +11,7 @@ from kombu.exceptions import OperationalError
 
 from celery_dblock.cli import dblock
 from celery_dblock.cli.output import clock, json_option, print_json, print_json_array, print_table, say
+from celery_dblock.control.drafts import parse_json
 from celery_dblock.control.entries import Entries, EntryStatus, load_tasks, unknown
 from celery_dblock.control.health import examine
 from celery_dblock.control.schedules import Schedules, send_slots, slots_to_backfill
@@ -33,16 +32,17 @@ def schedule(app: Celery, prefix: str, after: str | None, count: int, as_json: b
         None if after is None else checked(f"--after {brief(after)}", after, lambda at: parse_time(at, timezone.utc))
     )
     load_tasks(app)
-    entries = Entries(app, lambda name, problem: say(problem, err=True)).statuses(prefix, start, count)
+    entries = Entries(app, lambda name, problem: say(problem, err=True))
+    outlooks = entries.outlooks(entries.each(prefix), start, count)
     if as_json:
-        print_json_array({**asdict(status), "next": slots} for status, slots in entries)
+        print_json_array({**asdict(status), "next": slots} for status, slots, _ in outlooks)
         return
     rows = (
         [
             *(each.name, clock(each.last), "paused" if each.paused else " ".join(map(clock, slots)) or "-"),
             *(each.schedule, each.timezone, each.task, each.source),
         ]
-        for each, slots in entries
+        for each, slots, _ in outlooks
     )
     headings = ("Entry", "Last slot", "Next slots", "Schedule", "Zone", "Task", "Source")
     print_table(headings, rows, f"No entry's name starts with {prefix}." if prefix else "There are no entries.")
@@ -80,8 +80,8 @@ def add(
 
     SCHEDULE is a duration such as 10m, cron text in quotes such as "0 9 * * mon-fri", or an ISO 8601 time for one run.
     """
-    arguments, options = {"args": _json("--args", args), "kwargs": _json("--kwargs", kwargs)}, {"queue": queue}
-    Schedules(app).save(name, task, when, **arguments, options=options if queue else None, timezone=zone)
+    arguments = {"args": parse_json("--args", args), "kwargs": parse_json("--kwargs", kwargs)}
+    Schedules(app).save(name, task, when, **arguments, options={"queue": queue} if queue else None, timezone=zone)
     if task.strip() not in app.tasks:
         say(f"This app has no task {task}. Check its name, unless only the workers have it.", err=True)
     _report(app, name, as_json, f"Saved {name}.")
@@ -166,13 +166,6 @@ def health(app: Celery, as_json: bool) -> None:
         raise click.exceptions.Exit(1)
 
 
-def _json(option: str, text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (RecursionError, ValueError) as error:
-        raise click.ClickException(f"{option} is not JSON, in which text has double quotes: {error}") from None
-
-
 @contextlib.contextmanager
 def _broker() -> Iterator[None]:
     try:
@@ -188,7 +181,7 @@ def _broker() -> Iterator[None]:
 def _report(app: Celery, name: str, as_json: bool, headline: str) -> None:
     """An entry may be gone by now, or not be valid."""
     entries = Entries(app, lambda name, problem: say(problem, err=True))
-    status, slots = entries.status(*found) if (found := entries.find(name)) else (None, [])
+    status, slots, _ = entries.outlook(*found) if (found := entries.find(name)) else (None, [], None)
     if as_json:
         print_json({**asdict(status), "next": slots} if status else {"name": name})
     else:

@@ -5,7 +5,7 @@ from celery import Celery
 
 from celery_dblock.cli import dblock
 from celery_dblock.cli.output import clock, json_option, print_json, say
-from celery_dblock.control import steering, upkeep
+from celery_dblock.control import explaining, steering, upkeep
 from celery_dblock.control.locks import Locks
 from celery_dblock.control.steering import OverrideStatus, PauseStatus
 
@@ -58,10 +58,7 @@ def describe(status: PauseStatus | OverrideStatus) -> str:
     if isinstance(status, PauseStatus):
         end = clock(status.until) if status.until else "it is resumed"
         return f"{status.key} is paused from {clock(status.since)} until {end}"
-    interval = status.interval and f"{status.interval:g}s"
-    values = {"concurrency": status.concurrency, "rate": status.rate, "interval": interval}
-    limits = ", ".join(f"{name} {value}" for name, value in values.items() if value is not None)
-    return f"{status.key} has an override: {limits}"
+    return f"{status.key} has an override: {status.limits}"
 
 
 def _report(app: Celery, key: str, as_json: bool, headline: str | None) -> None:
@@ -75,9 +72,9 @@ def _report(app: Celery, key: str, as_json: bool, headline: str | None) -> None:
         if line:
             say(line)
     if key.endswith(":*"):
-        is_known = bool(upkeep.some_keys_of(app, key)) or upkeep.explain(app, key[:-2]).is_on_record
+        is_known = bool(upkeep.some_keys_of(app, key)) or explaining.explain(app, key[:-2]).is_on_record
     elif is_known := bool(keys := upkeep.some_keys_of(app, key)):
         say(f"That leaves out this name's keys, such as {', '.join(keys)}. {key}:* covers them.", err=True)
-    if headline is None and not (is_known or upkeep.explain(app, key).is_on_record):
+    if headline is None and not (is_known or explaining.explain(app, key).is_on_record):
         spelling = "a value that is no plain word has quotes, as in 'plan:\"42\"', and the only pattern is NAME:*"
         say(f"Nothing has used {key} lately, so check it against `dblock list`: {spelling}.", err=True)

@@ -1,9 +1,10 @@
 """Looks at an app's entries of every source as a beat would, without writing or sending anything."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, tzinfo
+from typing import NamedTuple
 
 from celery import Celery
 
@@ -50,6 +51,13 @@ class EntryStatus:
     next: datetime | None
     schedule: str
     timezone: str
+
+
+class Outlook(NamedTuple):
+    status: EntryStatus
+    slots: list[datetime]
+    """The next few, in UTC."""
+    zone: tzinfo
 
 
 def load_tasks(app: Celery) -> None:
@@ -100,10 +108,8 @@ class Entries:
         data, now = self.store.read(key_of(name))
         return Ledger(data, now), now
 
-    def status(
-        self, source: Source, entry: Entry, after: int | None = None, count: int = 1
-    ) -> tuple[EntryStatus, list[datetime]]:
-        """Also return the next `count` slots after a time, which by default is now."""
+    def outlook(self, source: Source, entry: Entry, after: int | None = None, count: int = 1) -> Outlook:
+        """It has the next `count` slots after a time, which by default is now."""
         ledger, now = self.ledger_of(entry.name)
         coming = forecast.slots_to_come(entry, ledger, now, now if after is None else after)
         slots, last = list(map(to_datetime, itertools.islice(coming, count))), ledger.sent
@@ -111,12 +117,12 @@ class Entries:
             *(entry.name, str(entry.message.task), source.kind, ledger.is_paused),
             *(to_datetime(last) if last else None, next(iter(slots), None), forecast.describe(entry), str(entry.zone)),
         )
-        return status, slots
+        return Outlook(status, slots, entry.zone)
 
-    def statuses(self, prefix: str, after: int | None, count: int) -> Iterator[tuple[EntryStatus, list[datetime]]]:
-        for source, entry in self.each(prefix):
+    def outlooks(self, found: Iterable[tuple[Source, Entry]], after: int | None, count: int) -> Iterator[Outlook]:
+        for source, entry in found:
             try:
-                yield self.status(source, entry, after, count)
+                yield self.outlook(source, entry, after, count)
             except (ConfigurationError, TypeError, ValueError) as error:
                 source.report(entry.name, error)
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -24,7 +24,8 @@ from celery_dblock.waiting.choice import broker_name
 from celery_dblock.waiting.model import route_of, whole_broker
 
 _OVERDUE = MINUTE
-_PAGE = 1000
+_MOST = 5000
+"""Only the earliest reminders are read. If more are due, beats are behind, and these are the first to be late."""
 _EXAMPLES = 3
 
 
@@ -43,12 +44,14 @@ class Health:
     beats: list[LiveBeat] = field(default_factory=list)
 
 
-def examine(app: Celery) -> Health:
+def examine(app: Celery, backlogs: Iterable[Backlog] | None = None) -> Health:
+    """`backlogs` are all that there are, if the caller has read them."""
     health, entries = Health(), Entries(app)
     try:
         _examine_beats(entries, health)
         health.problems += _overdue_slots(entries)
-        _examine_lanes(app, Calls(entries.store), health)
+        calls = Calls(entries.store)
+        _examine_lanes(app, calls, census.of_prefix(calls, "") if backlogs is None else backlogs, health)
     except (StoreUnavailable, CollectionsDenied) as error:
         health.problems.append(str(error))
     health.problems += entries.problems.values()
@@ -71,7 +74,9 @@ def _examine_beats(entries: Entries, health: Health) -> None:
 def _overdue_slots(entries: Entries) -> Iterator[str]:
     now = Calls(entries.store).now()
     # A reminder whose slot cannot be sent is put off again and again, so it is never far ahead.
-    soon = map(Reminder.of, entries.store.collections.each(reminders.earliest(entries.store, _PAGE, now + MINUTE)))
+    soon = map(
+        Reminder.of, entries.store.collections.read(reminders.earliest(entries.store, _MOST, now + MINUTE))[0][0]
+    )
     due = {each.name: each.waits_since for each in soon if each.waits_since < now - _OVERDUE}
     for entry in entries.own.each():
         if entry.name in due and entries.stored.has(entry.name):
@@ -87,10 +92,10 @@ def _overdue_slots(entries: Entries) -> Iterator[str]:
         yield "The slots of further entries are overdue too"
 
 
-def _examine_lanes(app: Celery, calls: Calls, health: Health) -> None:
+def _examine_lanes(app: Celery, calls: Calls, everywhere: Iterable[Backlog], health: Health) -> None:
     of_route: dict[str, list[Backlog]] = defaultdict(list)
-    for backlog in census.of_prefix(calls, ""):
-        of_route[backlog.first.route].append(backlog)
+    for backlog in everywhere:
+        of_route[backlog.route].append(backlog)
     if not of_route:
         return
     # Read these last, since a worker may have started and parked calls meanwhile.

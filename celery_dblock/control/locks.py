@@ -1,17 +1,20 @@
 """Looks at an app's locks and parked calls from outside, and steers them by hand."""
 
 import builtins
-import heapq
 import itertools
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from datetime import date
 from functools import partial
 
 from celery import Celery
 
-from celery_dblock.control import steering
+from celery_dblock.control import history, steering
+from celery_dblock.control.history import HistoryLine
 from celery_dblock.control.steering import pattern_of
 from celery_dblock.errors import ConfigurationError
+from celery_dblock.history import recorder
 from celery_dblock.locks.records import PREFIX, Snapshot
 from celery_dblock.locks.status import LockStatus, status_of
 from celery_dblock.locks.steering import in_force
@@ -23,9 +26,8 @@ from celery_dblock.util.broker import confirming_connection
 from celery_dblock.util.units import Duration, brief
 from celery_dblock.waiting import census
 from celery_dblock.waiting.calls import Calls
-from celery_dblock.waiting.census import Backlog
 from celery_dblock.waiting.model import Call, State
-from celery_dblock.waiting.status import WaitingCall, status_of_key, waiting_call, with_backlogs
+from celery_dblock.waiting.status import WaitingCall, oldest_calls, status_of_key, with_backlogs
 
 
 class Locks:
@@ -63,7 +65,7 @@ class Locks:
         """
         store, backlogs = store_for(self._app), defaultdict(builtins.list)
         for backlog in census.of_prefix(self._calls, prefix):
-            for key in backlog.first.lane.keys:
+            for key in backlog.keys:
                 backlogs[key].append(backlog)
         own_rules = [
             each.key for each in steering.in_force_under(self._app, prefix) if not each.key.endswith(EVERY_KEY)
@@ -103,15 +105,7 @@ class Locks:
 
             ids = [call.task_id for call in Locks(app).waiting("tasks.sync:acme", limit=10)]
         """
-        if type(limit) is not int or limit < 1:
-            raise ConfigurationError(f"limit={brief(limit)} is not valid: give a whole number from 1")
-        calls, backlogs = self._calls, census.of_pattern(self._calls, pattern_of(key))
-        # The oldest calls can only be in the lanes whose first calls are the oldest.
-        lanes = (
-            calls.each(calls.in_lane(State.WAITING, first.lane, min(limit, 200))) if count > 1 else [first]
-            for first, count in heapq.nsmallest(limit, backlogs, key=lambda backlog: backlog.first.place)
-        )
-        return [*map(waiting_call, itertools.islice(heapq.merge(*lanes, key=lambda call: call.place), limit))]
+        return oldest_calls(self._calls, census.of_pattern(self._calls, pattern_of(key)), _checked_limit(limit))
 
     def purge(self, key: str) -> int:
         """End the calls that are parked for a key as REVOKED, with their workflows and marks. Returns their number.
@@ -123,8 +117,7 @@ class Locks:
 
             print(Locks(app).purge("tasks.sync:acme"), "calls will not run")
         """
-        backlogs = census.of_pattern(self._calls, pattern_of(key))
-        return self._take_out(backlogs, "purged", partial(ending.end, self._app, self._calls))
+        return self._take_out(pattern_of(key), "purged", partial(ending.end, self._app, self._calls))
 
     def requeue(self, key: str | None = None) -> int:
         """Send parked calls to the app's broker, each to its own queue, and return their number.
@@ -143,9 +136,8 @@ class Locks:
             # No worker may be left to hand back the calls of one that was killed.
             if call.may_wait_again and call.owned_at + call.ttl <= calls.now():
                 calls.recover(call)
-        backlogs = census.of_pattern(calls, pattern)
         with confirming_connection(self._app) as connection:
-            return self._take_out(backlogs, None, lambda call: ending.requeue(self._app, calls, call, connection))
+            return self._take_out(pattern, None, lambda call: ending.requeue(self._app, calls, call, connection))
 
     def pause(self, key: str, duration: Duration | None = None) -> None:
         """Let nothing start on a key. Calls wait, whatever their ``lock_on_conflict``, and running ones go on.
@@ -206,20 +198,63 @@ class Locks:
         """
         return steering.override(store_for(self._app), pattern_of(key), None)
 
-    def _take_out(self, backlogs: Iterable[Backlog], reason: str | None, act: Callable[[Call], None]) -> int:
+    def history(
+        self,
+        key: str | None = None,
+        *,
+        task_id: str | None = None,
+        entry: str | None = None,
+        since: Duration | date | None = None,
+        limit: int = 100,
+    ) -> builtins.list[HistoryLine]:
+        """Return what has happened to calls, leases and slots, and what operators have done, the newest first.
+
+        Other processes write their part within a few seconds. It is kept for ``dblock_history``.
+
+        Args:
+            key: Only the lines for this key, or for "NAME:*".
+            task_id: Only those for this call.
+            entry: Only those for the entry of this name.
+            since: Only those of the last so long, such as "1d", or from this time on, in UTC unless it says.
+            limit: The most lines to return.
+
+        Example::
+
+            for line in Locks(app).history("tasks.sync:acme", since="1d"):
+                print(line.time, line.action, line.count, "time(s) because of", line.reason)
+        """
+        query = history.query_of(self._app, key, task_id, entry, since)
+        return history.page(self._app, query, _checked_limit(limit))[0]
+
+    def _take_out(self, pattern: str | None, reason: str | None, act: Callable[[Call], None]) -> int:
         """No more are taken from a lane than it had at first, so this ends although workers go on parking."""
         calls, done = self._calls, 0
-        for first, count in backlogs:
-            for call in itertools.islice(calls.each(calls.in_lane(State.WAITING, first.lane)), count):
-                if claimed := ending.claim(calls, call, reason):
-                    try:
-                        act(claimed)
-                    except Exception:
-                        # A purged call may be REVOKED by now, so it must not wait again. A worker ends it instead.
-                        if reason is None:
-                            calls.hand_back(claimed, str(claimed.owner))
-                        ending.look_again(calls, claimed)
-                        raise
-                    done += 1
-            ending.look_again(calls, first)
+        try:
+            for backlog in census.of_pattern(calls, pattern):
+                in_lane = calls.each(calls.in_lane(State.WAITING, backlog.first.lane))
+                for call in itertools.islice(in_lane, backlog.waiting):
+                    done += _take_one_out(calls, call, reason, act)
+                ending.look_again(calls, backlog.first)
+        finally:
+            if done:
+                recorder.note_action(calls.store, reason or "requeued", key=pattern, count=done)
         return done
+
+
+def _take_one_out(calls: Calls, call: Call, reason: str | None, act: Callable[[Call], None]) -> bool:
+    if claimed := ending.claim(calls, call, reason):
+        try:
+            act(claimed)
+        except Exception:
+            # A purged call may be REVOKED by now, so it must not wait again. A worker ends it instead.
+            if reason is None:
+                calls.hand_back(claimed, str(claimed.owner))
+            ending.look_again(calls, claimed)
+            raise
+    return claimed is not None
+
+
+def _checked_limit(limit: object) -> int:
+    if type(limit) is not int or limit < 1:
+        raise ConfigurationError(f"limit={brief(limit)} is not valid: give a whole number from 1")
+    return min(limit, sys.maxsize - 1)

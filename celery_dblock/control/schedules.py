@@ -9,15 +9,16 @@ from typing import Any
 from celery import Celery
 from celery.result import AsyncResult
 
-from celery_dblock.beat import forecast, ledger, manual, pauses
+from celery_dblock.beat import forecast, manual, paused_entries
 from celery_dblock.beat.entries import Entry
 from celery_dblock.beat.slots import MOST_SLOTS, UserWritten
 from celery_dblock.beat.sources.base import log_problem
 from celery_dblock.beat.stored import definitions
 from celery_dblock.control.entries import Entries, EntryStatus, unknown
 from celery_dblock.errors import ConfigurationError, DblockError
+from celery_dblock.history.recorder import note_action
 from celery_dblock.settings import checked
-from celery_dblock.stores.rules import as_rule
+from celery_dblock.stores.connect import store_for
 from celery_dblock.util.times import parse_time
 from celery_dblock.util.units import brief, to_datetime
 
@@ -72,7 +73,8 @@ class Schedules:
         if entries.own.has(name):
             place = _PLACES[entries.own.kind]
             raise ConfigurationError(f"Entry {name} is not saved: {place} has that name, so choose another")
-        entries.stored.catalog.save(name, definition)
+        if entries.stored.catalog.save(name, definition):
+            note_action(entries.store, "saved", entry=name)
 
     def get(self, name: str) -> EntryStatus | None:
         """Return an entry of any source, or None if there is none.
@@ -86,7 +88,7 @@ class Schedules:
                 print("the next report is at", entry.next)
         """
         entries = Entries(self._app)
-        return entries.status(*found)[0] if (found := entries.find(_text(name))) else None
+        return entries.outlook(*found).status if (found := entries.find(_text(name))) else None
 
     def list(self, prefix: str = "") -> Iterator[EntryStatus]:
         """Yield the entries of every source, reading a page at a time. One that is not valid is logged and left out.
@@ -99,7 +101,8 @@ class Schedules:
             paused = [entry.name for entry in Schedules(app).list("report-") if entry.paused]
         """
         self._app.finalize()
-        return (status for status, _ in Entries(self._app, log_problem).statuses(_text(prefix), None, 1))
+        entries = Entries(self._app, log_problem)
+        return (outlook.status for outlook in entries.outlooks(entries.each(_text(prefix)), None, 1))
 
     def delete(self, name: str) -> bool:
         """Remove a stored entry with its pause, and return whether there was one. Calls that were sent still run.
@@ -115,7 +118,9 @@ class Schedules:
         is_taken = entries.own.has(_text(name))
         if is_taken and not entries.stored.has(name):
             raise ConfigurationError(f"Entry {name} is from {_PLACES[entries.own.kind]}: remove it there, or pause it")
-        return entries.stored.catalog.delete(name, keeps_ledger=is_taken)
+        if was_there := entries.stored.catalog.delete(name, keeps_ledger=is_taken):
+            note_action(entries.store, "removed", entry=name)
+        return was_there
 
     def pause(self, name: str) -> None:
         """Skip the slots of an entry of any source, until `resume`.
@@ -129,8 +134,9 @@ class Schedules:
         """
         entries = _entries_with(self._app, name)
         if entries.source_of(_text(name)):
-            entries.store.update(ledger.key_of(name), as_rule(ledger.Ledger, pauses.pause))
+            paused_entries.pause(entries.store, name)
             if entries.source_of(name):
+                note_action(entries.store, "paused", entry=name)
                 return
             # It has been deleted meanwhile, and its pause would stay for ever.
             entries.stored.catalog.retire(name, entries.ledger_of(name)[1])
@@ -150,7 +156,9 @@ class Schedules:
         source, was_paused = entries.source_of(_text(name)), entries.ledger_of(name)[0].is_paused
         if not (source or was_paused):
             raise unknown(name)
-        entries.store.update(ledger.key_of(name), as_rule(ledger.Ledger, pauses.resume))
+        paused_entries.resume(entries.store, name)
+        if was_paused:
+            note_action(entries.store, "resumed", entry=name)
         if source is entries.stored:
             entries.stored.catalog.remind(name)
         return was_paused
@@ -168,7 +176,9 @@ class Schedules:
             print("sent as", Schedules(app).run_now("nightly").id)
         """
         entries = _entries_with(self._app, name)
-        return manual.send(_existing(entries, name), entries.ledger_of(name)[1])
+        result = manual.send(_existing(entries, name), entries.ledger_of(name)[1])
+        note_action(entries.store, "run", entry=name, task_id=result.id)
+        return result
 
     def backfill(self, name: str, start: date | str, end: date | str) -> "builtins.list[AsyncResult[Any]]":
         """Send a call for each slot in a range, whether or not it has run before, on the terms of `run_now`.
@@ -189,14 +199,17 @@ class Schedules:
 
 def send_slots(entry: Entry, slots: list[int]) -> "list[AsyncResult[Any]]":
     results: list[AsyncResult[Any]] = []
-    for slot in slots:
-        try:
+    try:
+        for slot in slots:
             results.append(manual.send(entry, slot))
-        except Exception as error:
-            if not results:
-                raise
-            done = f"Only {len(results)} of the {len(slots)} slots of {entry.name} are sent"
-            raise DblockError(f"{done}: go on from {to_datetime(slot).isoformat()}. {error!r}") from error
+    except Exception as error:
+        if not results:
+            raise
+        done = f"Only {len(results)} of the {len(slots)} slots of {entry.name} are sent"
+        raise DblockError(f"{done}: go on from {to_datetime(slot).isoformat()}. {error!r}") from error
+    finally:
+        if results:
+            note_action(store_for(entry.message.app), "backfilled", entry=entry.name, count=len(results))
     return results
 
 

@@ -6,6 +6,7 @@ from datetime import datetime
 from celery import Celery
 
 from celery_dblock.errors import ConfigurationError
+from celery_dblock.history import recorder
 from celery_dblock.locks import alarms, steering
 from celery_dblock.policy import steering as rules
 from celery_dblock.policy.model import Limits, parse_concurrency
@@ -15,7 +16,7 @@ from celery_dblock.settings import checked
 from celery_dblock.stores.connect import store_for
 from celery_dblock.stores.store import Store
 from celery_dblock.util.text import shorten
-from celery_dblock.util.units import SECOND, brief, parse_duration, parse_rate, to_datetime
+from celery_dblock.util.units import SECOND, brief, parse_duration, parse_rate, spell_duration, to_datetime
 from celery_dblock.waiting import census
 from celery_dblock.waiting.calls import Calls
 from celery_dblock.waiting.needs import as_noted
@@ -36,6 +37,16 @@ class OverrideStatus:
     rate: str | None
     interval: float | None
 
+    @property
+    def limits(self) -> str:
+        """What it sets, in words."""
+        values = {
+            "concurrency": self.concurrency,
+            "rate": self.rate,
+            "interval": self.interval and f"{self.interval:g}s",
+        }
+        return ", ".join(f"{name} {value}" for name, value in values.items() if value is not None)
+
 
 def pattern_of(key: object) -> str:
     """Check a key or "NAME:*", and shorten it as a call's key is."""
@@ -46,14 +57,18 @@ def pattern_of(key: object) -> str:
 
 def pause(store: Store, pattern: str, duration: object) -> None:
     length = None if duration is None else checked(f"The duration {brief(duration)}", duration, parse_duration)
-    if steering.change(store, rules.pause, pattern, length):
+    had_one = steering.change(store, rules.pause, pattern, length)
+    recorder.note_action(store, "paused", f"for {spell_duration(length)}" if length else None, key=pattern)
+    if had_one:
         # The pause that this replaces may have been longer.
         steering.tell_locks(store, pattern)
 
 
 def resume(store: Store, pattern: str) -> bool:
     was_paused = steering.change(store, rules.resume, pattern)
-    return steering.tell_locks(store, pattern, ends_back_offs=True) or was_paused
+    if has_ended := steering.tell_locks(store, pattern, ends_back_offs=True) or was_paused:
+        recorder.note_action(store, "resumed", key=pattern)
+    return has_ended
 
 
 def parse_override(concurrency: object, rate: object, interval: object) -> Override:
@@ -69,9 +84,13 @@ def parse_override(concurrency: object, rate: object, interval: object) -> Overr
 def override(store: Store, pattern: str, new: Override | None) -> bool:
     before, _ = steering.read(store)
     had_one = steering.change(store, rules.override, pattern, new)
+    if new:
+        recorder.note_action(store, "overridden", _status_of_override(pattern, new).limits, key=pattern)
+    elif had_one:
+        recorder.note_action(store, "override_cleared", key=pattern)
     steering.tell_locks(store, pattern)
     # A lock lists only a few of the lanes for which it has no room at all, and no ordered one that waits for a run.
-    for first, _ in census.of_pattern(Calls(store), pattern):
+    for first in (backlog.first for backlog in census.of_pattern(Calls(store), pattern)):
         at_each_key = needs.at_each_key if (needs := as_noted(first, Limits())) else []
         if first.lane.is_ordered or any(before.applied_to(key, limits).closed_by for key, limits in at_each_key):
             alarms.ring(store, first.route, first.lane.name)
@@ -97,7 +116,11 @@ def _status(current: Steering, now: int, key: str) -> tuple[PauseStatus | None, 
         until = to_datetime(found[1].expires) if left < UNTIL_RESUMED else None
         paused = PauseStatus(found[0], to_datetime(found[1].since), until)
     if chosen := current.override_of(key):
-        pattern, (concurrency, rate, interval) = chosen
-        spelled = f"{rate.starts}/{rate.period / SECOND:.15g}s" if rate else None
-        overridden = OverrideStatus(pattern, concurrency, spelled, interval and interval / SECOND)
+        overridden = _status_of_override(*chosen)
     return paused, overridden
+
+
+def _status_of_override(pattern: str, override: Override) -> OverrideStatus:
+    concurrency, rate, interval = override
+    spelled = f"{rate.starts}/{rate.period / SECOND:.15g}s" if rate else None
+    return OverrideStatus(pattern, concurrency, spelled, interval and interval / SECOND)

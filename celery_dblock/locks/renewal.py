@@ -164,6 +164,7 @@ class LeaseKeeper:
     def _mark_lost(self) -> None:
         if not self._lost:
             self._lost = True
+            signals.lease_ended.send(self.store, action="lost", key=self.key, task_id=self.holder.task_id)
             self._send(signals.lock_lost)
 
     def _send(self, signal: Signal, **more: float) -> None:

@@ -4,6 +4,7 @@ import os
 import socket
 import time
 
+from celery_dblock import signals
 from celery_dblock.errors import StoreUnavailable
 from celery_dblock.locks.records import change_later, update_lock
 from celery_dblock.locks.renewal import LeaseKeeper
@@ -47,6 +48,9 @@ def reserve(
             raise
         if not isinstance(decision, Run):
             return decision
+        for each in decision.evicted:
+            about = {"key": key, "task_id": each.task_id, "holder": attempt.task_id}
+            signals.lease_ended.send(store, action="killed", reason="lapsed", **about)
         keeper = LeaseKeeper(store, key, judged or attempt, decision, stored, asked, sender)
         # If this process was paused for longer than the lease, the lock may already be someone else's.
         if keeper.is_held():

@@ -68,11 +68,11 @@ def decide(record: LockRecord, now: int, attempt: Attempt, owner: Owner) -> Deci
         debounce.note_start(record, attempt)
         marks.remove(record, now, attempt.call_id)
         duplicates.note_start(record, attempt)
-    concurrency.make_room(record, now, attempt)
+    evicted = concurrency.make_room(record, now, attempt)
     run = _admit(record, now, attempt, owner)
     if record.lanes:
         lanes.pass_turn_on(record, now, attempt)
-    return run
+    return replace(run, evicted=evicted) if evicted else run
 
 
 def check_limits(record: LockRecord, now: int, attempt: Attempt) -> Wait | None:

@@ -18,12 +18,12 @@ def check(record: LockRecord, now: int, attempt: Attempt) -> Wait | None:
     return Wait("held", live[0].task_id, retry_after=min(live).expires - now, delay=free_at - now)
 
 
-def make_room(record: LockRecord, now: int, attempt: Attempt) -> None:
+def make_room(record: LockRecord, now: int, attempt: Attempt) -> tuple[Holder, ...]:
     """Evict expired holders if the call needs their place, or has their task id. Others may yet renew their leases."""
     is_full = len(record.holders) + entries_for(attempt.limits) > (
         attempt.limits.concurrency or _MOST_UNLIMITED_HOLDERS
     )
-    evict(record, now, lambda holder: holder.expires <= now and (is_full or holder.task_id == attempt.call_id))
+    return evict(record, now, lambda holder: holder.expires <= now and (is_full or holder.task_id == attempt.call_id))
 
 
 def entries_for(limits: Limits) -> int:
@@ -84,24 +84,30 @@ def release_if_held(record: LockRecord, now: int, mine: Holder, outcome: Outcome
 
 def release_dead_process(
     record: LockRecord, now: int, task_id: str, host: str, pid: int, leaves_trace: bool = False, may_return: bool = True
-) -> None:
-    """Release what a process that has died was holding for a task. `may_return` says if a broker may hand it back."""
+) -> bool:
+    """Release what a process that has died was holding for a task, and return whether it held anything.
+
+    `may_return` says if a broker may hand the call back.
+    """
     if leaves_trace:
         # It may have died after its release, but before its result was stored.
         redelivery.note_unfinished(record, now, task_id)
-    for holder in record.holders:
-        if (holder.task_id, holder.host, holder.pid) == (task_id, host, pid):
-            # If no copy can follow, the call is over, and a new one that has its id must not pass for it.
-            has_copy = may_return or holder.has_duplicate
-            release(record, now, holder.owner, Outcome.UNFINISHED if has_copy else Outcome.IGNORED)
+    held = [holder for holder in record.holders if (holder.task_id, holder.host, holder.pid) == (task_id, host, pid)]
+    for holder in held:
+        # If no copy can follow, the call is over, and a new one that has its id must not pass for it.
+        has_copy = may_return or holder.has_duplicate
+        release(record, now, holder.owner, Outcome.UNFINISHED if has_copy else Outcome.IGNORED)
+    return bool(held)
 
 
-def evict(record: LockRecord, now: int, is_chosen: Callable[[Holder], bool]) -> None:
-    """Take leases away, and leave a note from which their holders learn of it."""
-    if tokens := [holder.token for holder in record.holders if is_chosen(holder)]:
+def evict(record: LockRecord, now: int, is_chosen: Callable[[Holder], bool]) -> tuple[Holder, ...]:
+    """Take leases away, and leave a note from which their holders learn of it. Returns each of those once."""
+    chosen = {holder.owner: holder for holder in record.holders if is_chosen(holder)}
+    if tokens := [holder.token for holder in chosen.values()]:
         until = max(now, max(record.holders).expires) + KEEP_EXPIRED_LEASE
         record.ousted = Eviction(until, max(*tokens, record.ousted.token if record.ousted else 0))
         record.holders = [holder for holder in record.holders if not is_chosen(holder)]
+    return tuple(chosen.values())
 
 
 def _was_evicted(record: LockRecord, mine: Holder) -> bool:

@@ -4,6 +4,7 @@ No call is at hand here, so a lock is judged by the limits of the calls that wro
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from celery_dblock.policy import concurrency, pauses, rate, waiters
 from celery_dblock.policy.model import Limits, Refusal
@@ -12,6 +13,27 @@ from celery_dblock.util.units import LONGEST, Rate
 
 UNSTEERED = Limits(concurrency=None)
 """Stands for a key that has no pause and no override."""
+
+
+class Usage(NamedTuple):
+    """How much of one limit is used."""
+
+    limit: str
+    """One of "concurrency", "rate" and "interval"."""
+    used: int
+    most: int | None
+    period: int | None = None
+
+
+def usage(record: LockRecord, now: int, steered: Limits = UNSTEERED) -> Iterator[Usage]:
+    live = record.live_holders(now)
+    if live or steered.concurrency is not None:
+        in_code = min((holder.limit for holder in live if holder.limit), default=None)
+        yield Usage("concurrency", len(live), in_code if steered.concurrency is None else steered.concurrency)
+    for each in _rates(record, steered):
+        yield Usage("rate", each.starts - rate.starts_left(record.windows, now, each), each.starts, each.period)
+    if interval := steered.interval or (record.start and record.start.interval):
+        yield Usage("interval", int(_end_of_interval(record, steered) > now), 1, interval)
 
 
 def refusals(record: LockRecord, now: int, steered: Limits = UNSTEERED) -> Iterator[Refusal]:
@@ -36,12 +58,19 @@ def time_limits(record: LockRecord, now: int, steered: Limits = UNSTEERED) -> It
     """Yield the refusals that no release would end: those of a pause, the interval and the rate."""
     if (wait := pauses.check(record, now, steered)) and wait.reason == "paused":
         yield wait
-    start = record.start
-    if start and (until := min(start.at + (steered.interval or start.interval), start.expires)) > now:
-        yield Refusal("interval", start.task_id, until - now)
-    rates = rate.with_override([Rate(each.starts, each.period) for each in rate.latest_windows(record)], steered.rate)
-    if (until := max((rate.next_start(record.windows, each) for each in rates), default=0)) > now:
+    if record.start and (until := _end_of_interval(record, steered)) > now:
+        yield Refusal("interval", record.start.task_id, until - now)
+    if (until := max((rate.next_start(record.windows, each) for each in _rates(record, steered)), default=0)) > now:
         yield Refusal("rate", None, until - now)
+
+
+def _end_of_interval(record: LockRecord, steered: Limits) -> int:
+    start = record.start
+    return min(start.at + (steered.interval or start.interval), start.expires) if start else 0
+
+
+def _rates(record: LockRecord, steered: Limits) -> list[Rate]:
+    return rate.with_override([Rate(each.starts, each.period) for each in rate.latest_windows(record)], steered.rate)
 
 
 def clear(record: LockRecord, now: int, reset: bool) -> bool:

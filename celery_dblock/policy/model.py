@@ -119,6 +119,8 @@ class Run:
     """False if the holder weighs nothing, or there is no concurrency limit and the record has no room for it."""
     start_before: Start | None = None
     """The latest start before this one, for putting it back."""
+    evicted: tuple[Holder, ...] = ()
+    """The holders whose leases had lapsed, and whose place it has taken."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ import os
 import re
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from celery_dblock.errors import ConfigurationError
@@ -19,6 +20,7 @@ GRACE = MINUTE
 """Expired records are kept for this long, so that versions, and with them fencing tokens, never go down."""
 
 PAGE = 500
+PAGE_OF_KEYS = 10_000
 
 # A PostgreSQL driver gives no error code for a refused connection, and Redis has none, so only their words tell.
 _SERVER_FULL = re.compile(
@@ -98,6 +100,14 @@ class Connection(ItemConnection):
     @abstractmethod
     def page(self, prefix: bytes, cursor: Any) -> Page:
         """Read some of the records whose keys start with `prefix`. The first cursor is None."""
+
+    @abstractmethod
+    def keys(self, prefix: bytes, cursor: Any) -> tuple[list[bytes], Any]:
+        """Do as `page` does, far faster, for the keys alone. Those of expired records may be left out."""
+
+    def read_all(self, keys: Sequence[bytes]) -> list[Reading]:
+        """A store whose `keys` has those of expired records overrides this, since there may be many to pass over."""
+        return [self.read(key) for key in keys]
 
     @abstractmethod
     def close(self) -> None: ...

@@ -7,6 +7,8 @@ from celery_dblock.stores.items import Collection, Item, Listing, Range
 from celery_dblock.util.text import digest
 
 _LONGEST_NAMESPACE = 64
+_RANGES_AT_ONCE = 16
+"""SQL has a statement for each number of ranges, and a process keeps all those that it has used."""
 
 
 class Collections:
@@ -39,6 +41,11 @@ class Collections:
         listing: Listing = self._retrying(lambda connection: connection.read_items(ranges))
         self._set_clock(listing.now)
         return listing
+
+    def read_many(self, ranges: Sequence[Range]) -> list[list[Item]]:
+        """Read any number of ranges, some at a time, and so not all at one moment."""
+        groups = (ranges[first : first + _RANGES_AT_ONCE] for first in range(0, len(ranges), _RANGES_AT_ONCE))
+        return [items for group in groups for items in self.read(*group).ranges]
 
     def first(self, within: Range) -> Item | None:
         return next(iter(self.read(within._replace(limit=1)).ranges[0]), None)

@@ -1,7 +1,7 @@
 """Ordered collections: the second thing that each kind of store provides, beside records.
 
 A collection keeps its items in the order of their positions. Each operation is one round trip, and is atomic across all
-the collections of a namespace. None costs more as a collection grows, except `count`.
+the collections of a namespace. None costs more as a collection grows, except counting and skipping.
 """
 
 from abc import ABC, abstractmethod
@@ -38,19 +38,20 @@ class Item(NamedTuple):
 
 
 class Range(NamedTuple):
-    """The first `limit` items whose positions are from `first` up to, but not including, `end`."""
+    """The first `limit` items whose positions are from `first` up to, but not including, `end`, after `skip` others."""
 
     collection: Collection
     first: str
     end: str
     limit: int
+    skip: int = 0
 
     def after(self, position: str) -> "Range":
-        return self._replace(first=max(self.first, position + _BEFORE_ANY_CHARACTER))
+        return self._replace(first=max(self.first, position + _BEFORE_ANY_CHARACTER), skip=0)
 
     def past(self, prefix: str) -> "Range":
         """Leave out all positions up to the last that starts with `prefix`."""
-        return self._replace(first=max(self.first, prefix + _AFTER_ANY_CHARACTER))
+        return self._replace(first=max(self.first, prefix + _AFTER_ANY_CHARACTER), skip=0)
 
 
 class Listing(NamedTuple):
@@ -80,4 +81,4 @@ class ItemConnection(ABC):
 
     @abstractmethod
     def count_items(self, within: Range) -> int:
-        """Count the items in a range, whatever its limit."""
+        """Count the items in a range, whatever its `limit` and `skip`."""

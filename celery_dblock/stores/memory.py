@@ -40,6 +40,10 @@ class MemoryBackend(Backend, Connection):
         records = sorted(item for item in self._records.copy().items() if item[0].startswith(prefix))
         return Page(records, self.now(), None)
 
+    def keys(self, prefix: bytes, cursor: Any) -> tuple[list[bytes], Any]:
+        records, now, _ = self.page(prefix, None)
+        return [key for key, record in records if record.expires > now], None
+
     def delete(self, records: list[tuple[bytes, Record]]) -> int:
         with self._mutex:
             unchanged = [key for key, record in records if self._records.get(key) == record]
@@ -82,7 +86,7 @@ class MemoryBackend(Backend, Connection):
 
     def _read_range(self, each: Range) -> list[Item]:
         first, end = self._index(each.collection, each.first), self._index(each.collection, each.end)
-        found = self._items[first : min(end, first + each.limit)]
+        found = self._items[first + each.skip : min(end, first + each.skip + each.limit)]
         return [each.collection.item(name.partition("\0")[2], body) for name, body in found]
 
     def _index(self, collection: Collection, position: str) -> int:

@@ -86,6 +86,17 @@ class Retrier:
         self._note_success(began)
         return result
 
+    def try_once(self, operation: Callable[..., T]) -> T:
+        """Do as `run` does, for work that may be left undone. A failure is not reported, and is no outage."""
+        began, allowed = time.monotonic(), time_allowed(self._timeout / 2)
+        cause = self.outage.cause and self.outage.lasting_cause(began + allowed)
+        if allowed and not cause:
+            try:
+                return self.pool.use(operation, (), began + allowed, allowed)
+            except self._errors as error:
+                cause = self._backend.describe(error)
+        raise StoreUnavailable(self._without_secrets(cause or "there was no time left"))
+
     def probe(self) -> str | None:
         """Try the store once, without reporting a failure. Returns what went wrong, or None if the store is up."""
         began = time.monotonic()
@@ -151,10 +162,13 @@ class Retrier:
             return next((each for each in reversed(errors) if not isinstance(each, (Crowding, *timeouts))), errors[-1])
         return errors[-1]
 
-    def _failure(self, cause: str, crowding: Crowding | None = None) -> StoreUnavailable:
+    def _without_secrets(self, cause: str) -> str:
         for secret in self._backend.secrets:
             cause = cause.replace(secret, "***")
-        label, cause = self._backend.label, " ".join(cause.split())
+        return " ".join(cause.split())
+
+    def _failure(self, cause: str, crowding: Crowding | None = None) -> StoreUnavailable:
+        label, cause = self._backend.label, self._without_secrets(cause)
         error = StoreUnavailable(f"The store {label} is unavailable: {cause}")
         if crowding:
             error = Contended(f"The store {label} did not serve an operation in time: {cause}")

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 from urllib.parse import quote
 
@@ -51,6 +51,8 @@ class Store:
         self._retrier = Retrier(backend, self._timeout, self._backoff)
         self.pool = self._retrier.pool
         self.collections = Collections(self._prefix, self.retrying, self._set_clock)
+        self.optional_collections = Collections(self._prefix, self._try_once, self._set_clock)
+        """The same collections, for work that may be left undone. See `Retrier.try_once`."""
         self.steering = Watch(to_bytes(self._prefix + STEERING))
 
     def update(
@@ -158,6 +160,21 @@ class Store:
             if data := self._data(key, record, now):
                 yield key.decode("utf-8", "surrogatepass").removeprefix(self._prefix), data, now
 
+    def keys(self, prefix: str) -> Iterator[str]:
+        """Yield the keys under a prefix, in any order and perhaps twice. Some of their records may have expired."""
+        start, cursor, skipped = to_bytes(self._prefix + prefix), None, len(self._prefix)
+        while True:
+            keys, cursor = self.retrying(lambda connection, cursor: connection.keys(start, cursor), cursor)
+            yield from (key[skipped:].decode("utf-8", "surrogatepass") for key in keys)
+            if cursor is None:
+                return
+
+    def read_all(self, keys: Sequence[str]) -> list[tuple[Data, int]]:
+        """Do as `read` does for each of some keys."""
+        stored_keys = [to_bytes(self._prefix + key) for key in keys]
+        readings = self.retrying(lambda connection: connection.read_all(stored_keys))
+        return [(self._data(key, record, now), now) for key, (record, now) in zip(stored_keys, readings, strict=True)]
+
     def records(self, prefix: bytes) -> Iterator[tuple[bytes, Record, int]]:
         """Yield the raw records under a prefix, in any namespace, and including the expired ones."""
         cursor = None
@@ -176,6 +193,10 @@ class Store:
     def answers(self) -> bool:
         """Try the store once, without reporting a failure."""
         return self._retrier.probe() is None
+
+    def _try_once(self, operation: Callable[..., T]) -> T:
+        self.was_used = True
+        return self._retrier.try_once(operation)
 
     def _set_clock(self, now: int) -> None:
         self._retrier.outage.note_answer()

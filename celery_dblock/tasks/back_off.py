@@ -13,7 +13,7 @@ from celery_dblock.locks.records import change_lock, change_soon, keep_trying
 from celery_dblock.policy import pauses, unique
 from celery_dblock.policy.model import Arrival, Attempt, Submission, Wait
 from celery_dblock.stores.connect import store_for
-from celery_dblock.tasks import deferral, headers, ordering
+from celery_dblock.tasks import deferral, fates, headers, ordering
 from celery_dblock.tasks.delivery import parked_call_of
 from celery_dblock.tasks.execution import Execution, NotToBeRetried, time_limit_of_caller
 from celery_dblock.tasks.options import options_of
@@ -29,6 +29,7 @@ def back_off(execution: Execution, delay: object, limit: Limit | None, max_back_
     key = needs.key if limit is None else needs.key_of(limit)
     length = length_of(delay, attempt.back_offs if attempt else 0)
     is_paused = _pause(execution, key, length)
+    fates.note(task.app, None if execution.is_direct else task.request, "backed_off", key=key, reason="paused")
     wait = Wait("paused", None, length, length, key=key)
     if attempt is None or not (execution.is_message or attempt.parking) or attempt.back_offs >= max_back_offs:
         raise NotToBeRetried(*as_error(key, wait).args)

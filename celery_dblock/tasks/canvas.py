@@ -1,7 +1,7 @@
 """Ends a call that will not run, together with the chain, group or chord that waits for it."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from celery import states
 from celery.app.task import Context
@@ -11,7 +11,8 @@ from celery.exceptions import Ignore
 from celery_dblock import signals
 from celery_dblock.errors import TaskDropped
 from celery_dblock.policy.model import Discard, Refusal
-from celery_dblock.tasks import CeleryTask, results
+from celery_dblock.tasks import CeleryTask, fates, results
+from celery_dblock.tasks.delivery import Event
 from celery_dblock.telemetry.logs import explain
 from celery_dblock.util.units import SECOND
 
@@ -19,18 +20,10 @@ SignatureData = Mapping[str, Any]
 """A signature or its options, as the plain dict that travels in a message."""
 
 
-class Event(NamedTuple):
-    """A monitoring event, which ``Ignore`` carries to the worker's main process to be sent from there.
-
-    Only that process knows whether events are on, and can keep this one in order with Celery's own.
-    """
-
-    kind: str
-    fields: dict[str, object]
-
-
-def announce_drop(task: CeleryTask, task_id: str | None, key: str, refusal: Refusal) -> TaskDropped:
-    """Send the ``task_dropped`` signal, and return the error that becomes the call's result."""
+def announce_drop(task: CeleryTask, request: Context | None, key: str, refusal: Refusal) -> TaskDropped:
+    """Tell history and ``task_dropped``, and return the error that becomes the result. A direct call has no request."""
+    task_id, lock = request.id if request else None, None if refusal.reason == "slot" else key
+    fates.note(task.app, request, "dropped", key=lock, reason=refusal.reason, holder=refusal.holder)
     signals.task_dropped.send(task, key=key, task_id=task_id, reason=refusal.reason, holder=refusal.holder)
     message = f"{task.name} was dropped on {key}: {explain(refusal.reason, refusal.holder)}"
     return TaskDropped(message, key, refusal.reason, refusal.holder, refusal.retry_after / SECOND)
@@ -51,7 +44,7 @@ def end_workflow(backend: Backend, request: Context, error: Exception) -> None:
 
 def discard(task: CeleryTask, key: str, decision: Discard) -> NoReturn:
     """Stop a duplicate, and signal that as a drop. The result and the workflow are left to its original."""
-    announce_drop(task, str(task.request.id), key, Refusal(decision.reason))
+    announce_drop(task, task.request, key, Refusal(decision.reason))
     raise Ignore
 
 

@@ -17,7 +17,7 @@ from celery_dblock.policy.model import Attempt, Wait
 from celery_dblock.settings import longest_countdown
 from celery_dblock.stores.connect import store_for
 from celery_dblock.tasks import CeleryTask, canvas, destination, headers, ordering, parking, results
-from celery_dblock.tasks.delivery import Hold, delivery_of, parked_call_of
+from celery_dblock.tasks.delivery import Event, Hold, delivery_of, parked_call_of
 from celery_dblock.telemetry import logs
 from celery_dblock.util import jitter
 from celery_dblock.util.broker import Unconfirmed, confirmed
@@ -74,12 +74,12 @@ def defer(
     raise Ignore(announce(task, str(request.id), key, cause, delay))
 
 
-def announce(task: CeleryTask, task_id: str, key: str, cause: Wait, delay: float) -> canvas.Event:
+def announce(task: CeleryTask, task_id: str, key: str, cause: Wait, delay: float) -> Event:
     """Send the ``task_deferred`` signal, and return the event that is to go with it."""
     key = cause.key or key
     signals.task_deferred.send(task, task_id=task_id, delay=delay, key=key, reason=cause.reason, holder=cause.holder)
     why = f"Deferred: {logs.explain(cause.reason, cause.holder)}"
-    return canvas.Event("task-retried", {"exception": why, "traceback": ""})
+    return Event("task-retried", {"exception": why, "traceback": ""})
 
 
 def _publish_again(task: CeleryTask, delay: float, notes: headers.Notes, serializer: str | None) -> None:

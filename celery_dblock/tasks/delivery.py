@@ -9,8 +9,17 @@ from typing import Any, NamedTuple
 from celery.app.task import Context
 
 from celery_dblock.policy.model import Wait
-from celery_dblock.tasks.canvas import Event
 from celery_dblock.waiting.model import Call, Lane
+
+
+class Event(NamedTuple):
+    """A monitoring event, which ``Ignore`` carries to the worker's main process to be sent from there.
+
+    Only that process knows whether events are on, and can keep this one in order with Celery's own.
+    """
+
+    kind: str
+    fields: dict[str, object]
 
 
 class Delivery(NamedTuple):

@@ -18,7 +18,7 @@ from kombu.serialization import prepare_accept_content
 from celery_dblock.locks import alarms
 from celery_dblock.locks.records import change_lock
 from celery_dblock.policy import marks
-from celery_dblock.tasks import canvas, headers
+from celery_dblock.tasks import canvas, fates, headers
 from celery_dblock.tasks.ordering import Place
 from celery_dblock.telemetry import logs
 from celery_dblock.util.broker import CONFIRM_TIMEOUT, confirming_connection
@@ -54,6 +54,7 @@ def end(app: Celery, calls: Calls, call: Call) -> None:
         if not is_ignored or (task and task.store_errors_even_if_ignored):
             backend.store_result(call.task_id, TaskRevokedError(reason), states.REVOKED, request=request)
         _end_workflow(app, backend, request, reason)
+        fates.note(app, request, "revoked", key=call.key, reason=reason)
         signals.task_revoked.send(task, request=request, terminated=False, signum=None, expired=reason == "expired")
     if call.has_marks:
         change_lock(calls.store, call.key, marks.remove, call.task_id)

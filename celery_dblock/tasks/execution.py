@@ -28,6 +28,7 @@ from celery_dblock.tasks import (
     Kwargs,
     canvas,
     deferral,
+    fates,
     headers,
     ordering,
     parking,
@@ -143,6 +144,9 @@ class Execution:
         return Outcome.RETRY if isinstance(error, Retry) else Outcome.RESULT
 
     def release(self, outcome: Outcome) -> None:
+        if outcome is Outcome.SUCCESS and self.attempt and self.attempt.slot and options_of(self.task).returns_none:
+            # The worker's main process notes this for other tasks, but could not tell it from a drop.
+            fates.note(self.task.app, self.task.request, "succeeded")
         if outcome is Outcome.RETRY and self.is_message:
             self.awaits_retry_state = True
             # The retry is already published, and waits for this lock. If it finished before Celery stored RETRY, its
@@ -276,7 +280,7 @@ class Execution:
 
     def _drop(self, key: str, refusal: Refusal) -> bool:
         task = self.task
-        dropped = canvas.announce_drop(task, None if self.is_direct else str(task.request.id), key, refusal)
+        dropped = canvas.announce_drop(task, None if self.is_direct else task.request, key, refusal)
         if options_of(task).returns_none:
             return False
         if self.is_message:

@@ -143,6 +143,10 @@ def claim_of(request: Context) -> tuple[str, str]:
     return entry, token
 
 
+def entry_of(request: Context) -> str | None:
+    return _read(request, ENTRY, _parse_text, "text")
+
+
 def serializer_of(request: Context) -> str | None:
     """Return the serializer that the sender chose for this one call. Only ``apply_async`` puts it in a header."""
     named = _read(request, SERIALIZER, _parse_serializer, "the name of a serializer that this worker has")

@@ -33,7 +33,7 @@ def check(task: CeleryTask, on_store_error: str | None = None, limit: TimeLimit 
     if is_first is None:
         _warn(entry, "its store does not know the entry. Give beat and the workers one dblock_backend and namespace")
     elif not is_first:
-        dropped = canvas.announce_drop(task, request.id, entry, Refusal("slot"))
+        dropped = canvas.announce_drop(task, request, entry, Refusal("slot"))
         # If the entry fixes the task id, the result belongs to the message that runs. So does the workflow, always.
         if request.id == token:
             canvas.end_as_revoked(task, Context(vars(request), chain=None, callbacks=None, chord=None), dropped)

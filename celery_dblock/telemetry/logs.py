@@ -15,7 +15,7 @@ logger = logging.getLogger("celery_dblock")
 _REPEAT_EVERY = 60.0
 _last_logged: dict[str, float] = {}
 
-_REASONS = {
+REASONS = {
     "held": "the lock is held",
     "interval": "the interval has not passed",
     "rate": "the rate is used up",
@@ -39,7 +39,7 @@ _REASONS = {
 
 def explain(reason: str, holder: str | None) -> str:
     """Put the reason for a refusal into words."""
-    return _REASONS[reason] + (f" (task {holder})" if holder else "")
+    return REASONS[reason] + (f" (task {holder})" if holder else "")
 
 
 def log(level: int, action: str, message: str, **fields: Any) -> None:
@@ -112,7 +112,7 @@ def _slot_sent(sender: object, entry: str, slot: datetime, **fields: Any) -> Non
 
 def _slot_missed(sender: object, entry: str, slot: datetime, **fields: Any) -> None:
     which = "slot" if fields["count"] == 1 else f"{fields['count']} slots up to"
-    message = f"Skipped {which} {slot.isoformat()} of {entry}: {_REASONS[fields['reason']]}"
+    message = f"Skipped {which} {slot.isoformat()} of {entry}: {REASONS[fields['reason']]}"
     level = logging.INFO if fields["reason"] == "paused" else logging.WARNING
     log(level, "slot_missed", message, entry=entry, slot=slot, **fields)
 

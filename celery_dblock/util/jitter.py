@@ -14,3 +14,7 @@ def around(seconds: float) -> float:
 def backoff(tries: int, first: float, longest: float) -> float:
     """Return a pause of up to `first` seconds, doubled for each earlier try, and never above `longest`."""
     return _random.uniform(0, min(first * 2 ** min(tries, 30), longest))
+
+
+def chance(probability: float) -> bool:
+    return _random.random() < probability

@@ -167,5 +167,8 @@ watchdog = Timer(most_runners=1)
 dispatching = Timer(most_runners=1)
 """Parks calls and dispatches them. It has one thread, so that a dispatcher's state needs no locks."""
 
+recording = Timer(most_runners=1)
+"""Writes history. However slow that is, it holds up no release."""
+
 liveness = Timer(most_runners=1)
 """Touches a beat's heartbeat file. It has no work with the store or the broker, so that no outage holds it up."""

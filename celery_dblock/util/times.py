@@ -10,6 +10,9 @@ from dateutil.parser import isoparse
 
 from celery_dblock.util.units import to_moment
 
+DATE_OR_TIMESTAMP = r"2[01]\d\d[01]\d[0-3]\d|\d{10}(\.\d*)?"
+"""Digits that could be a number of seconds, but are more likely meant as a time."""
+
 _LONGEST_TEXT = 100
 _FIRST_YEAR, _LAST_YEAR = 1000, 8999
 

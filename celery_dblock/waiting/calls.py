@@ -8,6 +8,7 @@ A call's position in the collection "calls" is its state, its lane and its place
 revoked, and the alarm for its expiry are further items, which are added and removed together with it.
 """
 
+import contextlib
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -27,6 +28,8 @@ _KEEP_RECEIPT = 2 * DAY
 """This is longer than a broker takes to hand back the messages of a dead worker."""
 
 _PAGE = 200
+_KEYS = Call._fields.index("keys") - 3
+"""Where a call's keys are in its item's body."""
 
 
 class Arrival(NamedTuple):
@@ -201,6 +204,16 @@ class Calls:
 
 def lane_position_in(item: Item) -> str:
     return item.position[2 : item.position.rindex(" ")]
+
+
+def lane_in(item: Item) -> Lane:
+    """Do as ``call_in(item).lane`` does, several times faster."""
+    position = lane_position_in(item)
+    if not position.startswith(JOINT):
+        return Lane.named(position)
+    with contextlib.suppress(LookupError, TypeError, ValueError):
+        return Lane.of(json.loads(item.body)[_KEYS], position.partition(" ")[2])
+    return call_in(item).lane
 
 
 def call_in(item: Item) -> Call:

@@ -5,43 +5,66 @@ A lane that has one key is found by it. Those that have several are all read, an
 
 import contextlib
 import itertools
+import json
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from celery_dblock.policy.steering import EVERY_KEY, covers
-from celery_dblock.stores.items import CollectionsDenied, Range
+from celery_dblock.stores.items import CollectionsDenied, Item
 from celery_dblock.util.text import shorten
-from celery_dblock.waiting.calls import Calls, call_in, lane_position_in
-from celery_dblock.waiting.model import JOINT, Call, State, spelled, time_of
+from celery_dblock.waiting.calls import Calls, call_in, lane_in, lane_position_in
+from celery_dblock.waiting.model import JOINT, ORDERED, Call, State, spelled, time_of
+
+_FIRST_PAGE, _LARGEST_PAGE = 200, 5000
 
 
 class Backlog(NamedTuple):
-    """The calls that wait in one lane."""
+    """The calls that wait in one lane. There may be very many, so each part is decoded only if it is asked for."""
 
-    first: Call
+    item: Item
     waiting: int
 
     @property
+    def first(self) -> Call:
+        return call_in(self.item)
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return lane_in(self.item).keys
+
+    @property
+    def place(self) -> str:
+        return self.item.position.rpartition(" ")[2]
+
+    @property
+    def route(self) -> str:
+        route = self.item.position.split(" ")[2]
+        return self.first.route if route == ORDERED else route
+
+    @property
     def since(self) -> int:
-        return time_of(self.first.place)
+        return time_of(self.place)
 
 
 def of_prefix(calls: Calls, prefix: str) -> Iterator[Backlog]:
     """Yield the backlogs of the keys that start with `prefix`."""
-    yield from _backlogs(calls, calls.within(State.WAITING, spelled(prefix)))
+    yield from _backlogs(calls, spelled(prefix))
     if prefix:
-        yield from _backlogs(calls, calls.within(State.WAITING, JOINT), lambda key: key.startswith(prefix))
+        yield from _joint(calls, prefix, lambda key: key.startswith(prefix))
 
 
 def of_key(calls: Calls, key: str) -> Iterator[Backlog]:
-    yield from _backlogs(calls, calls.within(State.WAITING, _start_of_lanes(key)))
-    yield from _backlogs(calls, calls.within(State.WAITING, JOINT), shorten(key).__eq__)
+    yield from _backlogs(calls, _start_of_lanes(key))
+    yield from _joint(calls, shorten(key), shorten(key).__eq__)
 
 
 def of_pattern(calls: Calls, pattern: str | None) -> Iterator[Backlog]:
     """A pattern is a key, "NAME:*" for a name and all of its keys, or None for every key."""
     for start in _starts_for(pattern):
-        yield from _backlogs(calls, calls.within(State.WAITING, start), _matcher(pattern))
+        if pattern and start == JOINT:
+            yield from _joint(calls, shorten(pattern.removesuffix(EVERY_KEY)), _matcher(pattern))
+        else:
+            yield from _backlogs(calls, start)
 
 
 def taken(calls: Calls, pattern: str | None) -> Iterator[Call]:
@@ -67,8 +90,15 @@ def _start_of_lanes(key: str) -> str:
     return f"{spelled(shorten(key))} "
 
 
-def _backlogs(calls: Calls, within: Range, is_wanted: Callable[[str], bool] = bool) -> Iterator[Backlog]:
-    collections = calls.store.collections
+def _joint(calls: Calls, start: str, is_wanted: Callable[[str], bool]) -> Iterator[Backlog]:
+    """Every key that is wanted has that start, so most lanes are ruled out without being decoded."""
+    sign = json.dumps(start)[:-1]
+    return (each for each in _backlogs(calls, JOINT) if sign in each.item.body and any(map(is_wanted, each.keys)))
+
+
+def _backlogs(calls: Calls, start: str) -> Iterator[Backlog]:
+    """Pages grow while they have many lanes. The rest of a lane that is longer than a page is counted, and not read."""
+    collections, within = calls.store.collections, calls.within(State.WAITING, start, _FIRST_PAGE)
     while True:
         try:
             [items], _ = collections.read(within)
@@ -76,11 +106,11 @@ def _backlogs(calls: Calls, within: Range, is_wanted: Callable[[str], bool] = bo
             return  # No call can have been parked with these rights.
         lanes = [list(lane) for _, lane in itertools.groupby(items, lane_position_in)]
         cut_short = lanes.pop() if len(items) == within.limit else None
-        backlogs = (Backlog(call_in(lane[0]), len(lane)) for lane in lanes)
-        yield from (backlog for backlog in backlogs if any(map(is_wanted, backlog.first.lane.keys)))
+        yield from (Backlog(lane[0], len(lane)) for lane in lanes)
         if cut_short is None:
             return
-        whole = calls.in_lane(State.WAITING, (first := call_in(cut_short[0])).lane)
-        if any(map(is_wanted, first.lane.keys)):
-            yield Backlog(first, collections.count(whole))
-        within = within.past(whole.first)
+        whole = calls.within(State.WAITING, f"{lane_position_in(cut_short[0])} ")
+        yield Backlog(cut_short[0], collections.count(whole))
+        has_short_lanes = len(lanes) * _FIRST_PAGE > 2 * within.limit
+        limit = min(2 * within.limit, _LARGEST_PAGE) if has_short_lanes else _FIRST_PAGE
+        within = within.past(whole.first)._replace(limit=limit)

@@ -15,7 +15,9 @@ _TIME_TO_ANSWER = 3 * SECOND
 JOINT = "+"
 """The positions of the lanes that have several keys start with this, which no key does once it is `spelled`."""
 
-_ORDERED = "ordered"
+ORDERED = "ordered"
+"""This stands for the route in the name of an ordered lane."""
+
 _NEEDS_NO_QUOTING = re.compile(r"[\w.:#-]*", re.ASCII)
 """Every call spells its keys, and this test is several times faster than quoting one."""
 
@@ -59,7 +61,7 @@ class Lane(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{','.join(map(spelled, self.keys))} {self.route or _ORDERED}"
+        return f"{','.join(map(spelled, self.keys))} {self.route or ORDERED}"
 
     @property
     def home(self) -> "Lane":
@@ -77,7 +79,7 @@ class Lane(NamedTuple):
 
 
 def _unless_ordered(route: str) -> str | None:
-    return None if route == _ORDERED else route
+    return None if route == ORDERED else route
 
 
 def new_place(now: int, goes_first: bool = False) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
+from celery_dblock.history import recorder
 from celery_dblock.locks import alarms
 from celery_dblock.locks.records import change_lock
 from celery_dblock.policy import inspection
@@ -58,6 +59,8 @@ def release(calls: Calls, key: str, reset: bool) -> bool:
     for call in awaited(calls, key):
         give_up(calls, call.lane, call.place)
         had_any = True
+    if had_any:
+        recorder.note_action(calls.store, "reset" if reset else "released", key=key)
     return had_any
 
 

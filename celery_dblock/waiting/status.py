@@ -1,5 +1,7 @@
 """What users are shown of parked calls."""
 
+import heapq
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -12,7 +14,7 @@ from celery_dblock.util.units import to_datetime
 from celery_dblock.waiting import census
 from celery_dblock.waiting.calls import Calls
 from celery_dblock.waiting.census import Backlog
-from celery_dblock.waiting.model import Call, time_of
+from celery_dblock.waiting.model import State, time_of
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,14 @@ class WaitingCall:
     since: datetime
 
 
-def waiting_call(call: Call) -> WaitingCall:
-    return WaitingCall(call.task_id, call.task, call.queue, to_datetime(time_of(call.place)))
+def oldest_calls(calls: Calls, backlogs: Iterable[Backlog], limit: int) -> list[WaitingCall]:
+    # The oldest calls can only be in the lanes whose first calls are the oldest.
+    lanes = (
+        calls.each(calls.in_lane(State.WAITING, each.first.lane, min(limit, 200))) if each.waiting > 1 else [each.first]
+        for each in heapq.nsmallest(limit, backlogs, key=lambda backlog: backlog.place)
+    )
+    oldest = itertools.islice(heapq.merge(*lanes, key=lambda call: call.place), limit)
+    return [WaitingCall(call.task_id, call.task, call.queue, to_datetime(time_of(call.place))) for call in oldest]
 
 
 def status_of_key(calls: Calls, key: str) -> LockStatus:

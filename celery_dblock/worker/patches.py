@@ -231,6 +231,7 @@ def _patch_for_a_slot(sender: Consumer, request: Request, **_: object) -> None:
         _extend_requests(sender.app, type(sender.pool))
         sender.update_strategies()
         request.__class__ = extended(type(request), type(sender.pool))  # type: ignore[arg-type]
+        request.watch_if_slot()  # type: ignore[attr-defined]
     if TOKEN in headers and isinstance(sender.pool, prefork.TaskPool):
         headers[TOKEN] = token = _PatchingToken(headers[TOKEN])
         token.hostname = request.hostname

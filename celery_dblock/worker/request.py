@@ -12,49 +12,57 @@ from celery.concurrency import prefork
 from celery.exceptions import Ignore, TaskRevokedError
 from celery.worker.request import Request
 
-from celery_dblock.locks.records import change_later
+from celery_dblock.beat.headers import ENTRY
+from celery_dblock.history import recorder
+from celery_dblock.locks.records import change_later, change_lock, keep_trying
 from celery_dblock.locks.reservation import HOST
 from celery_dblock.policy import concurrency, marks
 from celery_dblock.stores.connect import store_for
-from celery_dblock.tasks import CeleryTask, canvas, ending, headers, ordering
+from celery_dblock.tasks import CeleryTask, canvas, ending, fates, headers, ordering
+from celery_dblock.tasks.delivery import Event
 from celery_dblock.tasks.options import options_of
 from celery_dblock.tasks.wrapping import locking_class
 from celery_dblock.util.threads import NativeEvent, background_jobs
-from celery_dblock.worker.waiting_request import WaitingRequest
+from celery_dblock.worker.slot_request import SlotRequest
 
 _EXIT_TIMEOUT = 60.0
 """How long to watch for a child to exit. After that, its lease is left to expire."""
 
 
-class LockReleasingRequest(WaitingRequest):
+class LockReleasingRequest(SlotRequest):
     """Releases the lock of a child that dies, and sends the events of calls that a child dropped or deferred."""
+
+    cause_of_death: str | None = None
+    """The first of Celery's hooks to hear of a death knows most about it."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         unnest_ours(self)
+        self.watch_if_slot()
 
     def on_failure(self, exc_info: ExceptionInfo, send_failed_event: bool = True, return_ok: bool = False) -> None:
         # A child that has returned a failure has released its own lock.
         if not return_ok:
-            _release_when_exited(self)
+            _release_when_exited(self, "died")
         error = getattr(exc_info.exception, "exc", exc_info.exception)
-        if isinstance(error, Ignore) and error.args and isinstance(event := error.args[0], canvas.Event):
+        if isinstance(error, Ignore) and error.args and isinstance(event := error.args[0], Event):
             self.announce(event)
             if event.fields.get("expired"):
+                _note_revoked(self.task, Context(self.request_dict), "expired")
                 _remove_marks(self.task, self)
         return super().on_failure(exc_info, send_failed_event, return_ok)
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
         if not soft:
-            _release_when_exited(self)
+            _release_when_exited(self, "time_limit")
         return super().on_timeout(soft, timeout)
 
     def terminate(self, *args: Any, **kwargs: Any) -> None:
-        _release_when_exited(self)
+        _release_when_exited(self, "terminated")
         return super().terminate(*args, **kwargs)
 
     def cancel(self, *args: Any, **kwargs: Any) -> None:
-        _release_when_exited(self)
+        _release_when_exited(self, "terminated")
         return super().cancel(*args, **kwargs)
 
 
@@ -74,26 +82,38 @@ def unnest_ours(request: Request) -> None:
 
 def on_revoked(sender: CeleryTask, request: Context, expired: bool, **_: object) -> None:
     """A call that is revoked or expires while it waits never reaches the task, so clean up after it here."""
-    if not request.get(ending.ALREADY_ENDED) and (locking_class(sender) or headers.was_deferred(request)):
+    if request.get(ending.ALREADY_ENDED):
+        return
+    _note_revoked(sender, request, "expired" if expired else "revoked")
+    if locking_class(sender) or headers.was_deferred(request):
         _remove_marks(sender, request)
         ordering.give_up_later(sender.app, request.headers)
         canvas.end_workflow(sender.backend, request, TaskRevokedError("expired" if expired else "revoked"))
 
 
-def _release_when_exited(request: LockReleasingRequest) -> None:
+def _note_revoked(task: CeleryTask, request: Context, reason: str) -> None:
+    if (keys := _keys(task, request)) or ENTRY in (request.headers or ()):
+        fates.note(task.app, request, "revoked", key=next(iter(keys), None), reason=reason)
+
+
+def _release_when_exited(request: LockReleasingRequest, cause: str) -> None:
     """Celery may call its hooks while the child is still running the task. The lock must last until it has exited."""
     pid, task = int(request.worker_pid or 0), request.task
     if not (pid and request.has_child) or not (keys := _keys(task, request)):
         return
-    give_up = time.monotonic() + _EXIT_TIMEOUT
+    give_up, request.cause_of_death = time.monotonic() + _EXIT_TIMEOUT, request.cause_of_death or cause
+    store, holder = store_for(task.app), (str(request.id), HOST, pid)
+
+    def release(key: str, leaves_trace: bool = False, may_return: bool = True) -> None:
+        if change_lock(store, key, concurrency.release_dead_process, *holder, leaves_trace, may_return):
+            recorder.note(store, "killed", key=key, task_id=request.id, reason=request.cause_of_death)
 
     def release_if_exited() -> NativeEvent | None:
         if _has_exited(pid):
-            store, holder = store_for(task.app), (str(request.id), HOST, pid)
             for key in keys[1:]:
-                change_later(store, key, concurrency.release_dead_process, *holder)
+                keep_trying(functools.partial(release, key))
             leaves_trace = headers.leaves_trace(task, options_of(task))
-            return change_later(store, keys[0], concurrency.release_dead_process, *holder, leaves_trace, task.acks_late)
+            return keep_trying(functools.partial(release, keys[0], leaves_trace, task.acks_late))
         if time.monotonic() < give_up:
             background_jobs.schedule(release_if_exited, time.monotonic() + 0.05)
         return None

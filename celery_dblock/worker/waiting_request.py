@@ -13,8 +13,7 @@ from celery.worker.request import Request
 from kombu.asynchronous import get_event_loop
 
 from celery_dblock.beat.headers import TOKEN
-from celery_dblock.tasks.canvas import Event
-from celery_dblock.tasks.delivery import Delivery, Hold, Park, Stay, with_delivery
+from celery_dblock.tasks.delivery import Delivery, Event, Hold, Park, Stay, with_delivery
 from celery_dblock.tasks.destination import delayed_key
 from celery_dblock.tasks.wrapping import locking_class
 from celery_dblock.worker.dispatched import DispatchedMessage

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from celery_dblock import LockBusy, lock
-from celery_dblock.control import upkeep
+from celery_dblock.control import explaining
 from celery_dblock.locks.acquisition import acquire
 from celery_dblock.policy.model import Attempt, Limits, Outcome
 from celery_dblock.stores.connect import store_for
@@ -90,7 +90,7 @@ def test_a_live_holder_and_an_interval_outlast_a_step_back_and_show_true_times(a
             pass
         assert not lease.lost
     assert 540 < busy.value.retry_after <= 600
-    assert 540 < upkeep.explain(app, "key").status.next_start.timestamp() - time.time() <= 600
+    assert 540 < explaining.explain(app, "key").status.next_start.timestamp() - time.time() <= 600
 
 
 def test_an_interval_that_a_slot_began_holds_after_a_step_back(app, set_clock):

@@ -49,6 +49,24 @@ def positions(store, within):
     return [item.position for item in store.collections.each(within)]
 
 
+def test_a_range_can_skip_its_first_items_and_many_ranges_are_read_in_order(store):
+    collection = store.collections.named("list")
+    store.collections.add(*(collection.item(f"{number:02}") for number in range(40)))
+    assert positions(store, collection.starting_with("1", 4)._replace(skip=3)) == [str(each) for each in range(13, 20)]
+    assert positions(store, collection.starting_with("1")._replace(skip=10)) == []
+    found = store.collections.read_many([collection.starting_with(f"{number:02}") for number in range(45)])
+    assert [[item.position for item in items] for items in found] == [[f"{n:02}"] * (n < 40) for n in range(45)]
+
+
+def test_keys_are_listed_without_their_records_which_are_then_read_together(store):
+    keys = [f"k*%_{number}é\ud800" for number in range(30)]
+    for key in [*keys, "k*x", "kx%_"]:
+        store.update(key, lambda _, now, key=key: (None, {"key": key}, now + HOUR))
+    store.collections.add(store.collections.named("k").item("a"))
+    assert set(store.keys("k*%_")) == set(keys)
+    assert [data for data, _ in store.read_all(["absent", *keys])] == [{}, *({"key": key} for key in keys)]
+
+
 def test_items_come_back_whole_and_in_the_order_of_their_bytes(store):
     collection, body = store.collections.named("list"), "é'\"%s\\ :x" + "y" * 1_500_000
     wanted = ["A", "a", "a ", "a b", "a%", "a0", "a~", "b" * 750]

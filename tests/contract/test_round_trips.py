@@ -21,7 +21,7 @@ def wired(request, proxy, make_app, monkeypatch):
     monkeypatch.setattr(store_module, "CLOCK_ERROR", MINUTE)
     link = proxy(request.param)
     options = {"connect_args": {"ssl_disabled": True}} if request.param == "mysql" else {}
-    app = make_app(link.url, dblock_backend_options=options, dblock_timeout=60)
+    app = make_app(link.url, dblock_backend_options=options, dblock_timeout=60, dblock_history=False)
     store_for(app).read("connect")
     return link, app, BUDGETS[request.param]
 

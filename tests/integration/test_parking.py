@@ -10,7 +10,7 @@ from celery import chord
 from celery.exceptions import ChordError, TaskRevokedError
 
 from celery_dblock import Locks, TaskDropped, lock
-from celery_dblock.control import upkeep
+from celery_dblock.control import explaining
 from tests.integration.test_throttle import INSPECTING
 from tests.support.events import listening
 from tests.support.processes import wait_for
@@ -171,7 +171,7 @@ def test_marks_last_for_as_long_as_their_call_is_parked(p, key):
 
 
 def marks_end(p, key):
-    return max(until for _, _, until in upkeep.explain(p.app, key).refusals)
+    return max(until for _, _, until in explaining.explain(p.app, key).refusals)
 
 
 @pytest.mark.oldest
@@ -196,7 +196,7 @@ def test_a_parked_call_that_is_ended_takes_its_workflow_and_its_mark_with_it(p, 
         with pytest.raises(TaskRevokedError):
             following.get(timeout=30)
         parked(p, 0, f"unique:{key}")
-        wait_for(lambda: [reason for reason, *_ in upkeep.explain(p.app, f"unique:{key}").refusals] == ["held"])
+        wait_for(lambda: [reason for reason, *_ in explaining.explain(p.app, f"unique:{key}").refusals] == ["held"])
         if how != "purge":
             listen_until(lambda: {"type": "task-revoked", "uuid": member.id}.items() <= merged(events, member.id))
     assert member.state == "REVOKED"

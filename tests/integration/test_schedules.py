@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from datetime import datetime, timedelta, timezone
+from types import SimpleNamespace
 
 import pytest
 
@@ -135,5 +136,5 @@ Entry("rule", "job", rrule("DAILY"), app=app).save()
         ("off", "store", "1m30s", "Europe/Paris", True),
         ("report", "store", "0 9 * * 1-5", "Europe/Paris", False),
     ]
-    p.app.send_task = lambda *args, **options: (*args, options["queue"])
-    assert Schedules(p.app).run_now("report") == ("job", [42], {}, "mail")
+    p.app.send_task = lambda *args, **options: SimpleNamespace(id="id", sent=(*args, options["queue"]))
+    assert Schedules(p.app).run_now("report").sent == ("job", [42], {}, "mail")

@@ -17,8 +17,9 @@ from celery.utils.dispatch import Signal
 
 import celery_dblock
 from celery_dblock import signals
+from celery_dblock.history import recorder
 from celery_dblock.stores import pool
-from celery_dblock.util.threads import background_jobs, heartbeat, probes
+from celery_dblock.util.threads import background_jobs, heartbeat, probes, recording
 from tests.support.processes import wait_for
 
 _WATCHED = ("celery_dblock", "celery", "kombu", "redis")
@@ -95,13 +96,15 @@ def close_stores():
 
     def cancel_jobs():
         # A job that is running may set itself again, so they are only gone if none was running beforehand.
-        were_idle = all(not timer._busy and timer._ready.empty() for timer in (background_jobs, heartbeat, probes))
-        for timer in (background_jobs, probes):
+        timers = (background_jobs, probes, recording)
+        were_idle = all(not timer._busy and timer._ready.empty() for timer in (*timers, heartbeat))
+        for timer in timers:
             for job in timer.jobs():
                 timer.cancel(job)
         return were_idle
 
     wait_for(cancel_jobs, "background jobs to end", timeout=90)
+    recorder._recorders.clear()
     for each in list(pool._pools):
         each.close_idle()
 

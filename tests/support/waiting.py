@@ -1,9 +1,18 @@
 """What tests of parked calls share."""
 
+import json
+
 from celery_dblock import Locks
 from celery_dblock.stores.connect import store_for
+from celery_dblock.util.units import SECOND
+from celery_dblock.waiting.calls import Arrival, Calls
+from celery_dblock.waiting.messages import RawMessage
+from celery_dblock.waiting.model import Call, Lane, State, new_place, route_of
 from tests.support.processes import wait_for
 from tests.support.project import in_processes, job
+
+NOW = 1_900_000_000 * SECOND
+SECRET = "the argument"
 
 MUTEX = job(lock_key=[], lock_on_conflict="defer")
 PLAIN = job("plain", base=None)
@@ -25,6 +34,16 @@ COUNT_DEFERRALS = in_processes("""
     def note_deferral(task_id, reason, delay, **_):
         journal.note("deferred", id=task_id, reason=reason, delay=delay)
 """)
+
+
+def park(app, key, count, queue="q", since=NOW):
+    """Put calls into the store as a worker would."""
+    route = route_of("broker", queue)
+    message = RawMessage(json.dumps([[SECRET], {}, {}]).encode(), "application/json", "utf-8", {}, {}, "", queue)
+    for number in range(count):
+        place, task_id = new_place(since + number * SECOND), f"{key}/{queue}/{number}"
+        call = Call(State.WAITING, Lane((key,), route), place, task_id, "job", queue, route)
+        Calls(store_for(app)).park([Arrival(call, message, call.id)])
 
 
 def parked(project, count, key="job"):

@@ -80,7 +80,8 @@ def test_an_idle_key_admits_and_a_lost_reply_changes_nothing(limits, earlier):
     run, writes = key.admit(call, "owner"), key.writes
     assert isinstance(run, Run)
     # The start before its own is gone from the record, so a repeat that is undone errs on the strict side.
-    assert (replace(key.admit(call, "owner"), start_before=run.start_before), key.writes) == (run, writes)
+    again = replace(key.admit(call, "owner"), start_before=run.start_before, evicted=run.evicted)
+    assert (again, key.writes) == (run, writes)
 
 
 def test_a_call_that_one_limit_refuses_uses_up_nothing_of_another():

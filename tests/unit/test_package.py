@@ -15,7 +15,7 @@ LAYERS = [
     {"worker"},
     {"tasks"},
     {"beat"},
-    {"waiting"},
+    {"waiting", "history"},
     {"locks"},
     {"policy"},
     {"stores"},
@@ -65,7 +65,7 @@ def test_the_policy_raises_only_for_a_bad_option():
     assert raising == ["parse_concurrency"]
 
 
-def test_the_command_line_reaches_locks_and_schedules_only_through_control():
+def test_the_command_line_and_the_dashboard_reach_locks_and_schedules_only_through_control():
     assert parts_imported_by("cli") - LAYERS[-1] == {"control"}
 
 

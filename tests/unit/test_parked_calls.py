@@ -1,6 +1,5 @@
 """Where calls wait, and what `Locks` and the commands show of parked calls and do with them."""
 
-import json
 from unittest import mock
 
 import pytest
@@ -15,32 +14,20 @@ from celery_dblock.tasks import canvas
 from celery_dblock.tasks.options import options_of
 from celery_dblock.util.units import MINUTE, SECOND
 from celery_dblock.waiting import census, order
-from celery_dblock.waiting.calls import Arrival, Calls
+from celery_dblock.waiting.calls import Calls
 from celery_dblock.waiting.choice import broker_name, choose
-from celery_dblock.waiting.messages import RawMessage
-from celery_dblock.waiting.model import Call, Lane, State, new_place, route_of
+from celery_dblock.waiting.model import State, route_of
 from celery_dblock.waiting.review import review
 from tests.support.commands import failure, run, run_json
 from tests.support.processes import free_port
 from tests.support.racing import as_task
-
-NOW = 1_900_000_000 * SECOND
-SECRET = "the argument"
+from tests.support.waiting import NOW, SECRET, park
 
 
 def app_with(**settings):
     app = Celery(set_as_current=False)
     app.conf.update(settings)
     return app
-
-
-def park(app, key, count, queue="q", since=NOW):
-    route = route_of("broker", queue)
-    message = RawMessage(json.dumps([[SECRET], {}, {}]).encode(), "application/json", "utf-8", {}, {}, "", queue)
-    for number in range(count):
-        place, task_id = new_place(since + number * SECOND), f"{key}/{queue}/{number}"
-        call = Call(State.WAITING, Lane((key,), route), place, task_id, "job", queue, route)
-        Calls(store_for(app)).park([Arrival(call, message, call.id)])
 
 
 @pytest.mark.parametrize(

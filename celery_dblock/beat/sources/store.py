@@ -19,6 +19,8 @@ from celery_dblock.stores.items import CollectionsDenied, Item
 from celery_dblock.util.text import to_bytes
 from celery_dblock.util.times import zone_named
 
+_SEARCH_AT_ONCE = 5000
+
 
 @dataclass(eq=False, kw_only=True)
 class StoredEntry(Entry):
@@ -43,6 +45,12 @@ class StoreSource(Source):
     def each(self, prefix: str = "") -> Iterator[Entry]:
         items = self.catalog.each(prefix) if _could_be_stored(prefix) else ()
         return filter(None, (self.load(item, 0) for item in items))
+
+    def containing(self, text: str, after: str, page: int) -> Iterator[Entry]:
+        """Yield the entries that follow the name `after`, and whose names have a text in any letter case."""
+        items = self.catalog.each("", after, _SEARCH_AT_ONCE if text else page) if _could_be_stored(after) else ()
+        wanted = text.casefold()
+        return filter(None, (self.load(item, 0) for item in items if wanted in name_in(item).casefold()))
 
     def load(self, item: Item, read_at: int) -> StoredEntry | None:
         """Return None, and report the problem, if the entry cannot be read."""

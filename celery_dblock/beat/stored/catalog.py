@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from celery_dblock.beat import ledger
+from celery_dblock.beat import ledger, paused_entries
 from celery_dblock.beat.ledger import Ledger
 from celery_dblock.beat.slots import Clocked, Timetable
 from celery_dblock.beat.stored import schedules
@@ -88,18 +88,32 @@ class Catalog:
         [items], now = self._collections.read(self._entries.starting_with(f"{spelled(name)} "))
         return next(iter(items), None), now
 
-    def each(self, prefix: str) -> Iterator[Item]:
+    def each(self, prefix: str, after: str = "", page: int = _PAGE) -> Iterator[Item]:
+        """Yield the entries in the order of their `spelled` names, from the one that follows the name `after`."""
         # Nobody can have saved an entry without the rights.
         with contextlib.suppress(CollectionsDenied):
-            yield from self._collections.each(self._entries.starting_with(spelled(prefix), _PAGE))
+            within = self._entries.starting_with(spelled(prefix), page)
+            yield from self._collections.each(within.after(f"{spelled(after)} "))
 
-    def save(self, name: str, definition: Definition) -> None:
+    def save(self, name: str, definition: Definition) -> bool:
+        """Returns False if the entry was like that already."""
         give_up, tries = time.monotonic() + self._store.settings.timeout / SECOND, 0
-        while not self._try_to_save(name, definition):
+        while (outcome := self._try_to_save(name, definition)) is False:
             # The next try also finds out if that write has worked, and only its reply was lost.
             if tries and time.monotonic() > give_up:
                 raise Contended(f"Entry {name} is not saved, since others keep changing it at the same time")
             time.sleep(jitter.backoff(tries := tries + 1, 0.001, 0.1))
+        return bool(outcome or tries)
+
+    def preview(self, name: str, definition: Definition) -> tuple[Timetable, int]:
+        """Return the slots that an entry would have if it were saved, and the store's time. Raise as `save` does."""
+        item, now = self.find(name)
+        old, current = _readable(item) if item else None, _timetable_of(definition)
+        if old and old[1].definition == current.definition:
+            return old[1], now
+        timetable = _successor(definition, old, self._ledger(name), now).with_edits(current)
+        _first_slot("It would not be saved", timetable, now)
+        return timetable, now
 
     def delete(self, name: str, keeps_ledger: bool) -> bool:
         """Return whether there was such an entry. If it is not there, this still finishes an earlier try."""
@@ -112,7 +126,8 @@ class Catalog:
         return item is not None
 
     def retire(self, name: str, gone_at: int) -> None:
-        self._store.update(ledger.key_of(name), as_rule(Ledger, ledger.retire, gone_at))
+        if self._store.update(ledger.key_of(name), as_rule(Ledger, ledger.retire, gone_at))[0]:
+            paused_entries.review(self._store, name)
 
     def begin_now(self, item: Item, saved: Saved, now: int) -> None:
         """Mend an entry that was saved while the store's clock was ahead, and would be silent until that time."""
@@ -131,18 +146,19 @@ class Catalog:
         if item and (found := _readable(item)):
             self._collections.add(Reminder(now, found[0].revision, name, now).item(self._store))
 
-    def _try_to_save(self, name: str, definition: Definition) -> bool:
+    def _try_to_save(self, name: str, definition: Definition) -> bool | None:
+        """Return whether it has worked, or None if there is nothing to change."""
         began, (item, now) = time.monotonic(), self.find(name)
         old = _readable(item) if item else None
         if old and old[0].definition.is_same_as(definition):
-            return True
+            return None
         current, position = _timetable_of(definition), f"{spelled(name)} "
         if item and old and old[1].definition == current.definition:
             new = old[0]._replace(definition=definition)
             return self._collections.replace(item, self._entries.item(position, new.encode()))
         record = self._ledger(name) if old else Ledger({}, now)
         new = _successor(definition, old, record, now)
-        due = _first_slot(name, new.with_edits(current), now)
+        due = _first_slot(f"Entry {name} is not saved", new.with_edits(current), now)
         first = Reminder(due, new.revision, name, now, cursor=record.cursor).item(self._store)
         new_item = self._entries.item(position, new.encode())
         if item is None:
@@ -192,12 +208,12 @@ def _successor(definition: Definition, old: tuple[Saved, Timetable] | None, reco
     return Saved(definition, revision, now, max(old[0].grid, record.sent or 0, *owed[-1:]), owed)
 
 
-def _first_slot(name: str, timetable: Timetable, now: int) -> int:
+def _first_slot(refusal: str, timetable: Timetable, now: int) -> int:
     if (first := timetable.next_after(0)) is None:
-        raise ConfigurationError(f"Entry {name} is not saved: that event does not happen there within a year")
+        raise ConfigurationError(f"{refusal}: that event does not happen there within a year")
     if isinstance(timetable, Clocked) and first < now - _LATEST_ONE_OFF:
         when = to_datetime(first).isoformat()
-        raise ConfigurationError(f"Entry {name} is not saved: its time, {when}, is more than a day in the past")
+        raise ConfigurationError(f"{refusal}: its time, {when}, is more than a day in the past")
     if first > now + LONGEST:
-        raise ConfigurationError(f"Entry {name} is not saved: its time is more than 100 years away")
+        raise ConfigurationError(f"{refusal}: its time is more than 100 years away")
     return first

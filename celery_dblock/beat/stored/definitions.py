@@ -60,21 +60,27 @@ def define(
     """Check the arguments of `Schedules.save`. No error shows the task's arguments, which may be secret."""
     try:
         args, kwargs, options = _parse_json(() if args is None else args, _or_empty(kwargs), _or_empty(options))
-        zone, is_zone_given = _parse_zone(app, schedule, timezone, options)
+        when, zone = parse_when(app, schedule, timezone, options)
         options.pop("dblock_timezone", None)
-        when = checked(
-            f"the schedule {brief(schedule)}", schedule, lambda each: stored_schedules.parse(each, zone, is_zone_given)
-        )
         task_name = _parse_task(app, task, args, kwargs)
         _check_options(options)
         if with_options(Entry(name, ScheduleEntry(options=options, app=app), Interval(1)), "latest").every_replica:
             raise ValueError("dblock_every_replica is for entries that need no store: put this one in beat_schedule")
-        definition = Definition(task_name, when, zone.key, args, kwargs, options)
+        definition = Definition(task_name, when, zone, args, kwargs, options)
         if (size := len(to_bytes(json.dumps(definition, ensure_ascii=False)))) > LARGEST:
             raise ValueError(f"it has {size:,} bytes of JSON, and the most is {LARGEST:,}: pass an id instead of data")
     except (ConfigurationError, ValueError) as error:
         raise ConfigurationError(f"Entry {name} is not saved: {error}") from None
     return definition
+
+
+def parse_when(
+    app: Celery, schedule: object, timezone: object, options: Mapping[str, Any]
+) -> tuple[stored_schedules.Stored, str]:
+    """Return a schedule as it is stored, and the name of its zone."""
+    zone, is_given = _parse_zone(app, schedule, timezone, options)
+    shown = f"the schedule {brief(schedule)}"
+    return checked(shown, schedule, lambda each: stored_schedules.parse(each, zone, is_given)), zone.key
 
 
 def _parse_task(app: Celery, task: Any, args: list[Any], kwargs: dict[str, Any]) -> str:

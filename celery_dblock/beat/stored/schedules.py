@@ -11,13 +11,12 @@ from celery import schedules
 
 from celery_dblock.beat import cron_text
 from celery_dblock.beat.slots import MOST_SLOTS, Clocked, Interval, Timetable, UserWritten, timetable_of
-from celery_dblock.util.times import is_like_a_date, parse_time
+from celery_dblock.util.times import DATE_OR_TIMESTAMP, is_like_a_date, parse_time
 from celery_dblock.util.units import LONGEST, measure, parse_duration, to_datetime
 
 Stored = list[Any]
 """One of ["every", microseconds], ["cron", text], ["solar", event, latitude, longitude] and ["at", time]."""
 
-_DATE_OR_TIMESTAMP = r"2[01]\d\d[01]\d[0-3]\d|\d{10}(\.\d*)?"
 _START_OF_CRON = r"\s*([@*]|\d[\d,/-]*\s[\s\S]{0,1000}\*|\d[\d,/-]*\s+[\d,/-])"
 
 
@@ -31,7 +30,7 @@ def parse(given: Any, zone: tzinfo, is_zone_given: bool) -> Stored:
     if isinstance(given, schedules.BaseSchedule):
         return _of_celerys(given, zone)
     if not math.isnan(length := measure(given)):
-        if length <= LONGEST and re.fullmatch(_DATE_OR_TIMESTAMP, str(given).strip()):
+        if length <= LONGEST and re.fullmatch(DATE_OR_TIMESTAMP, str(given).strip()):
             raise ValueError("it could be seconds or a time: add a unit, or give a time such as 2030-01-31")
         return ["every", parse_duration(given)]
     if isinstance(given, str) and re.match(_START_OF_CRON, given):

@@ -1,7 +1,7 @@
 """Redis and Valkey: a record is the string "version expires body", and one script reads or swaps it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import redis.exceptions
@@ -11,6 +11,7 @@ from celery_dblock.stores.base import (
     GRACE,
     NO_RECORD,
     PAGE,
+    PAGE_OF_KEYS,
     Backend,
     Connection,
     Guard,
@@ -101,10 +102,22 @@ class RedisConnection(RedisItems, Connection):
         return reply if isinstance(reply, int) else _reading(key, reply)
 
     def page(self, prefix: bytes, cursor: Any) -> Page:
+        keys, cursor = self.keys(prefix, cursor, PAGE)
+        readings = self.read_all(keys)
+        records = [(key, record) for key, (record, _) in zip(keys, readings, strict=True) if record is not NO_RECORD]
+        return Page(sorted(records), readings[0].now if records else 0, cursor)
+
+    def keys(self, prefix: bytes, cursor: Any, count: int = PAGE_OF_KEYS) -> tuple[list[bytes], Any]:
         pattern = re.sub(rb"[][*?\\]", rb"\\\g<0>", self._prefix + prefix) + b"*"
-        values, cursor = self._client.scan(pattern, cursor, PAGE, self.deadline)
-        records = [(key[len(self._prefix) :], _record(key, value)) for key, value in values if value]
-        return Page(sorted(records), self.read(b"").now if records else 0, cursor)
+        keys, cursor = self._client.scan(pattern, cursor, count, self.deadline)
+        return [key[len(self._prefix) :] for key in keys], cursor
+
+    def read_all(self, keys: Sequence[bytes]) -> list[Reading]:
+        if not keys:
+            return []
+        values, now = self._client.values([self._prefix + key for key in keys], self.deadline), self.read(b"").now
+        pairs = zip(keys, values, strict=True)
+        return [Reading(_record(key, value) if value else NO_RECORD, now) for key, value in pairs]
 
     def warnings(self) -> list[str]:
         # While Redis has the script, nothing else uses EVAL. A user who may not run it would fail only after a restart.

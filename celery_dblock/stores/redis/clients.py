@@ -2,7 +2,7 @@
 
 import inspect
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import redis
@@ -13,8 +13,6 @@ from celery_dblock.stores.deadlines import call_with_deadline
 from celery_dblock.stores.redis.urls import parse_redis_url
 from celery_dblock.stores.remedies import BAD_ARGUMENT, as_outage, refused_settings
 from celery_dblock.stores.urls import secrets_of
-
-Values = list[tuple[bytes, bytes | None]]
 
 REDIS_ERRORS = (redis.exceptions.RedisError, redis.exceptions.RedisClusterException)
 
@@ -42,11 +40,13 @@ class ServerClient:
                 return self._connection.read_response()
         raise TimeoutError("no answer in time")
 
-    def scan(self, pattern: bytes, cursor: Any, count: int, deadline: float) -> tuple[Values, Any]:
-        """Return some matching keys with their values, and the next cursor. The first and last cursor are None."""
+    def scan(self, pattern: bytes, cursor: Any, count: int, deadline: float) -> tuple[list[bytes], Any]:
+        """Return some matching keys, and the next cursor. The first and last cursor are None."""
         cursor, keys = self.execute(deadline, "SCAN", cursor or 0, "MATCH", pattern, "COUNT", count)
-        values = self.execute(deadline, "MGET", *keys) if keys else []
-        return list(zip(keys, values, strict=True)), None if cursor == b"0" else cursor
+        return keys, None if cursor == b"0" else cursor
+
+    def values(self, keys: Sequence[bytes], deadline: float) -> list[bytes | None]:
+        return list(self.execute(deadline, "MGET", *keys))
 
     def memory(self, deadline: float) -> Mapping[str, Any]:
         """Return the "memory" section of INFO."""
@@ -66,16 +66,18 @@ class ClusterClient:
     def execute(self, deadline: float, *words: str | bytes | int) -> Any:
         return call_with_deadline(deadline, lambda: self._cluster.execute_command(*words))
 
-    def scan(self, pattern: bytes, cursor: Any, count: int, deadline: float) -> tuple[Values, Any]:
-        def call() -> tuple[Values, Any]:
+    def scan(self, pattern: bytes, cursor: Any, count: int, deadline: float) -> tuple[list[bytes], Any]:
+        def call() -> tuple[list[bytes], Any]:
             (name, position), *rest = cursor or [(node.name, 0) for node in self._cluster.get_primaries()]
             node = self._cluster.get_node(node_name=name)
             positions, keys = self._cluster.scan(position, match=pattern, count=count, target_nodes=node)
-            values = self._cluster.mget_nonatomic(keys) if keys else []
             remaining = [(name, positions[name]), *rest] if positions[name] else rest
-            return list(zip(keys, values, strict=True)), remaining or None
+            return keys, remaining or None
 
         return call_with_deadline(deadline, call)
+
+    def values(self, keys: Sequence[bytes], deadline: float) -> list[bytes | None]:
+        return list(call_with_deadline(deadline, lambda: self._cluster.mget_nonatomic(keys)))
 
     def memory(self, deadline: float) -> Mapping[str, Any]:
         return dict(call_with_deadline(deadline, lambda: self._cluster.info("memory")))

@@ -42,14 +42,15 @@ return 1
 _REMOVE = Script(f"""{_FUNCTIONS}
 for i, key in ipairs(KEYS) do at('ZREMRANGEBYLEX', key, ARGV[i]) end
 """)
-_READ = Script("""
+_READ = Script(r"""
 local answer = {redis.call('TIME')}
 for i, key in ipairs(KEYS) do
-    local first, last, limit = '[' .. ARGV[3 * i - 2], '(' .. ARGV[3 * i - 1], ARGV[3 * i]
-    answer[i + 1] = redis.call('ZRANGEBYLEX', key, first, last, 'LIMIT', 0, limit)
+    local first, last, skip, limit = '[' .. ARGV[4 * i - 3], '(' .. ARGV[4 * i - 2], ARGV[4 * i - 1], ARGV[4 * i]
+    answer[i + 1] = table.concat(redis.call('ZRANGEBYLEX', key, first, last, 'LIMIT', skip, limit), '\255')
 end
 return answer
 """)
+"""Joins a range's members with a byte that UTF-8 never has. redis-py reads that far faster than a list."""
 _COUNT = Script("return redis.call('ZLEXCOUNT', KEYS[1], '[' .. ARGV[1], '(' .. ARGV[2])")
 
 
@@ -70,10 +71,10 @@ class RedisItems(ItemConnection):
         self._run(_REMOVE, items, *(item.position for item in items))
 
     def read_items(self, ranges: Sequence[Range]) -> Listing:
-        bounds = (word for each in ranges for word in (each.first, each.end, each.limit))
+        bounds = (word for each in ranges for word in (each.first, each.end, each.skip, each.limit))
         (seconds, microseconds), *found = self._run(_READ, ranges, *bounds)
         items = [
-            [each.collection.item(*member.decode().split("\0", 1)) for member in members]
+            [Item(each.collection, *member.decode().split("\0", 1)) for member in members.split(b"\xff") if member]
             for each, members in zip(ranges, found, strict=True)
         ]
         return Listing(items, int(seconds) * 1_000_000 + int(microseconds))
@@ -87,7 +88,7 @@ class RedisItems(ItemConnection):
         except redis.exceptions.ResponseError as error:
             if not re.search(REDIS_DENIAL, str(error), re.IGNORECASE):
                 raise
-        problem = "Calls cannot wait in this Redis, nor can it keep entries or tell who is alive"
+        problem = "Calls cannot wait in this Redis, nor can it keep entries or history, or tell who is alive"
         raise CollectionsDenied(f"{problem}: grant its user {_COMMANDS} on the keys dblock:*")
 
     def _key(self, collection: Collection) -> bytes:

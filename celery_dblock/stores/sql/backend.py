@@ -11,7 +11,18 @@ from sqlalchemy.dialects import mysql
 from sqlalchemy.exc import DBAPIError, IntegrityError, SQLAlchemyError
 from sqlalchemy.schema import CreateTable
 
-from celery_dblock.stores.base import NO_RECORD, PAGE, Backend, Connection, Guard, GuardFailed, Page, Reading, Record
+from celery_dblock.stores.base import (
+    NO_RECORD,
+    PAGE,
+    PAGE_OF_KEYS,
+    Backend,
+    Connection,
+    Guard,
+    GuardFailed,
+    Page,
+    Reading,
+    Record,
+)
 from celery_dblock.stores.crowding import Crowding, FileLocked, LostRace, SlowAnswer
 from celery_dblock.stores.sql.engines import EngineCallback, SessionFactory
 from celery_dblock.stores.sql.items import ItemStatements, SqlItems
@@ -83,6 +94,8 @@ class SqlBackend(Backend):
         self.delete = sa.delete(self.table).where(unchanged)
         in_range = (columns.name >= param("first"), columns.name < param("end"))
         self.page = sa.select(clock, columns.name, *record).where(*in_range).order_by(columns.name).limit(PAGE)
+        live = sa.select(columns.name).where(*in_range, columns.expires > clock)
+        self.keys = live.order_by(columns.name).limit(PAGE_OF_KEYS)
         self.items = ItemStatements(self.table, clock, self._sessions.dialect)
 
     def schema(self) -> str:
@@ -144,11 +157,14 @@ class SqlConnection(SqlItems, Connection):
         return 0 if self._write(self._sql.insert, name=key, **values) else None
 
     def page(self, prefix: bytes, cursor: Any) -> Page:
-        # UTF-8 never has the byte 0xff, so this range ends after the last key with the prefix.
-        bounds = {"first": cursor or prefix, "end": prefix + b"\xff"}
-        rows, _ = self._session.execute(self._sql.page, bounds, self.deadline)
+        rows, _ = self._session.execute(self._sql.page, _bounds(prefix, cursor), self.deadline)
         records = [(bytes(key), Record(*record)) for _, key, *record in rows]
         return Page(records, rows[0][0] if rows else 0, records[-1][0] + b"\0" if len(rows) == PAGE else None)
+
+    def keys(self, prefix: bytes, cursor: Any) -> tuple[list[bytes], Any]:
+        rows, _ = self._session.execute(self._sql.keys, _bounds(prefix, cursor), self.deadline)
+        keys = [bytes(row[0]) for row in rows]
+        return keys, keys[-1] + b"\0" if len(keys) == PAGE_OF_KEYS else None
 
     def delete(self, records: list[tuple[bytes, Record]]) -> int:
         return sum(self._write(self._sql.delete, key=key, seen=record.version) for key, record in records)
@@ -163,3 +179,8 @@ class SqlConnection(SqlItems, Connection):
             if isinstance(error, IntegrityError) or isinstance(self._sql.as_crowding(error), LostRace):
                 return False
             raise
+
+
+def _bounds(prefix: bytes, cursor: bytes | None) -> dict[str, bytes]:
+    """UTF-8 never has the byte 0xff, so this range ends after the last key with the prefix."""
+    return {"first": cursor or prefix, "end": prefix + b"\xff"}

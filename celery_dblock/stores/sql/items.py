@@ -44,6 +44,7 @@ class ItemStatements:
         for number in range(ranges):
             part = sa.select(sa.literal_column(str(number), sa.BigInteger).label("number"), columns.name, columns.body)
             part = part.where(*self._in_range(number)).order_by(columns.name).limit(sa.bindparam(f"limit{number}"))
+            part = part.offset(sa.bindparam(f"skip{number}"))
             # SQLite has no brackets around the parts of a union, and MariaDB puts a subquery's text on disk.
             parts.append(sa.select(part.subquery()) if self._dialect.name == "sqlite" else part)
         return sa.union_all(*parts, sa.select(self._clock, sa.null(), sa.null()))
@@ -73,7 +74,10 @@ class SqlItems(ItemConnection):
         self._session.execute(self._statements.remove, {"names": [*map(_name_of, items)]}, self.deadline)
 
     def read_items(self, ranges: Sequence[Range]) -> Listing:
-        bounds = ({**_bounds(each, number), f"limit{number}": each.limit} for number, each in enumerate(ranges))
+        bounds = (
+            {**_bounds(each, number), f"limit{number}": each.limit, f"skip{number}": each.skip}
+            for number, each in enumerate(ranges)
+        )
         rows, _ = self._session.execute(self._statements.read(len(ranges)), _merged(*bounds), self.deadline)
         found: list[list[Item]] = [[] for _ in ranges]
         for number, name, body in rows:
