@@ -17,7 +17,7 @@ bench: .venv-tox/ready
 
 .venv-demo/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo
-	.venv-demo/bin/pip install --quiet --editable ".[postgres]"
+	.venv-demo/bin/pip install --quiet --editable ".[postgres,web]"
 	@touch $@
 
 .venv-tox/ready:

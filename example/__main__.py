@@ -11,7 +11,7 @@ from kombu.exceptions import OperationalError
 from rich.console import Console
 
 from celery_dblock import DblockError
-from example.demo import journal, report
+from example.demo import journal, report, showcase
 from example.demo.cluster import Cluster
 from example.demo.story import Story
 
@@ -20,6 +20,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m example", description=__doc__)
     parser.add_argument("--backend", metavar="URL", help="the store for locks (default: an SQLite file)")
     parser.add_argument("--broker", metavar="URL", help="the broker (default: an SQLite file)")
+    parser.add_argument("--web", action="store_true", help="keep running, with tenants, schedules and the dashboard")
     arguments = parser.parse_args()
     console = Console(highlight=False, markup=False)
     # A handler that raised might do so inside a finalizer, where Python ignores it.
@@ -27,12 +28,16 @@ def main():
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: interrupted.set())
 
-    with tempfile.TemporaryDirectory(prefix="dblock-demo-") as folder, Cluster(folder) as cluster:
+    app = "example.tenants" if arguments.web else "example.tasks"
+    with tempfile.TemporaryDirectory(prefix="dblock-demo-") as folder, Cluster(folder, app) as cluster:
         os.environ["EXAMPLE_BACKEND"] = arguments.backend or f"sqlite:///{folder}/locks.sqlite"
         os.environ["EXAMPLE_BROKER"] = arguments.broker or f"sqla+sqlite:///{folder}/broker.sqlite"
         os.environ["EXAMPLE_NAME"] = os.path.basename(folder)
         story = Story(cluster, console, interrupted)
         story.start()
+        if arguments.web:
+            showcase.run(story)
+            return 0
         story.play()
         notes = journal.read(folder)
 

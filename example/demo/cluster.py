@@ -15,9 +15,10 @@ class Cluster(contextlib.AbstractContextManager):
 
     def start(self, name, *arguments):
         paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        level = [] if arguments[0] == "dblock" else ["--loglevel", "INFO"]
         with (self.folder / f"{name}.log").open("w") as log:
             self.processes[name] = subprocess.Popen(
-                [sys.executable, "-m", "celery", "-A", self.app, *arguments, "--loglevel", "INFO"],
+                [sys.executable, "-m", "celery", "-A", self.app, *arguments, *level],
                 cwd=self.folder,
                 env=os.environ | self.env | {"PYTHONPATH": os.pathsep.join(paths)},
                 stdin=subprocess.DEVNULL,
@@ -26,11 +27,14 @@ class Cluster(contextlib.AbstractContextManager):
                 start_new_session=True,
             )
 
-    def has_said(self, name, text):
+    def log_of(self, name):
         log = (self.folder / f"{name}.log").read_text(errors="replace")
         if self.processes[name].poll() is not None:
             raise RuntimeError(f"{name} has exited:\n{log[-2000:]}")
-        return text in log
+        return log
+
+    def has_said(self, name, text):
+        return text in self.log_of(name)
 
     def kill(self, name):
         process = self.processes.pop(name)

@@ -13,6 +13,7 @@ from celery import Celery
 
 from example.demo import report
 from example.paid_api import server
+from tests.support.http import Client, url_printed_by
 from tests.support.processes import Process, wait_for
 from tests.support.project import ROOT
 
@@ -55,6 +56,17 @@ def test_ctrl_c_leaves_no_process(demo):
     process.signal(signal.SIGINT)
     assert process.popen.wait(60) == 130
     assert "Traceback" not in process.log
+    assert_gone(children)
+
+
+def test_the_demo_keeps_a_dashboard_busy_until_it_is_interrupted(demo):
+    process = demo("--web")
+    url = url_printed_by(process)
+    wait_for(lambda: "plan:bigcorp" in Client().ask(url)[1] and "succeeded" in Client().ask(f"{url}history")[1])
+    assert "Europe/Paris" in Client().ask(f"{url}schedules")[1]
+    children = process.children()
+    process.signal(signal.SIGINT)
+    assert process.popen.wait(60) == 0
     assert_gone(children)
 
 

@@ -14,17 +14,20 @@ import celery_dblock
 from celery_dblock import SingletonTask, signals, testing
 from celery_dblock.beat import Scheduler
 from celery_dblock.control.entries import EntryStatus
+from celery_dblock.control.history import HistoryLine
 from celery_dblock.locks.status import HolderStatus
 from celery_dblock.rows import Claim
 from celery_dblock.tasks.base import LockedTask
 from celery_dblock.testing import LockTester, SentCall
 from celery_dblock.waiting.status import WaitingCall
+from celery_dblock.web import create_app
 from tests.support.project import ROOT
 from tests.support.racing import as_task
 
 TOP = {name: getattr(celery_dblock, name) for name in celery_dblock.__all__}
 PUBLIC = TOP | {kind.__name__: kind for kind in (Claim, HolderStatus, LockTester, Scheduler, SentCall, WaitingCall)}
-PUBLIC |= {"EntryStatus": EntryStatus, "signals": signals, "dblock": inspect.unwrap(testing.dblock)}
+PUBLIC |= {"EntryStatus": EntryStatus, "HistoryLine": HistoryLine, "create_app": create_app}
+PUBLIC |= {"signals": signals, "dblock": inspect.unwrap(testing.dblock)}
 PUBLIC |= {f"task.{name}": vars(LockedTask)[name] for name in ("lease", "lock_status", "unlock", "reset_lock")}
 for kind in (celery_dblock.Lease, celery_dblock.Locks, celery_dblock.Schedules, LockTester):
     PUBLIC |= {f"{kind.__name__}.{name}": member for name, member in vars(kind).items() if not name.startswith("_")}

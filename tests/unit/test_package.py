@@ -10,7 +10,7 @@ from tests.support.project import ROOT
 
 PACKAGE = ROOT / "celery_dblock"
 LAYERS = [
-    {"__init__", "cli", "testing"},
+    {"__init__", "cli", "web", "testing"},
     {"control"},
     {"worker"},
     {"tasks"},
@@ -66,7 +66,8 @@ def test_the_policy_raises_only_for_a_bad_option():
 
 
 def test_the_command_line_and_the_dashboard_reach_locks_and_schedules_only_through_control():
-    assert parts_imported_by("cli") - LAYERS[-1] == {"control"}
+    assert parts_imported_by("cli") - LAYERS[-1] == {"control", "web"}
+    assert parts_imported_by("web") - LAYERS[-1] == {"control"}
 
 
 def test_every_public_name_option_and_setting_is_in_the_reference():

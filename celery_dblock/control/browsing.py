@@ -1,0 +1,73 @@
+"""Finds locks and entries a page at a time, by any part of their names and in any letter case."""
+
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from celery import Celery
+
+from celery_dblock.control.entries import Entries, Outlook
+from celery_dblock.control.explaining import Summary, summarize
+from celery_dblock.locks import steering
+from celery_dblock.locks.records import PREFIX, Snapshot
+from celery_dblock.policy.steering import EVERY_KEY
+from celery_dblock.stores.base import PAGE
+from celery_dblock.stores.connect import store_for
+from celery_dblock.stores.store import Store
+from celery_dblock.waiting import census
+from celery_dblock.waiting.calls import Calls
+from celery_dblock.waiting.census import Backlog
+from celery_dblock.waiting.model import spelled
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Page(Generic[T]):
+    rows: list[T]
+    has_more: bool
+    """The next page starts after the name of the last row."""
+    problems: list[str] = field(default_factory=list)
+    """What is wrong with those that are left out."""
+
+
+def locks(app: Celery, text: str, after: str, size: int) -> Page[Summary]:
+    """Unlike `Locks.list`, this also has the keys that are in use but would let a call start."""
+    store, wanted, backlogs = store_for(app), text.casefold(), defaultdict(list)
+    for backlog in census.of_prefix(Calls(store), ""):
+        for key in backlog.keys:
+            backlogs[key].append(backlog)
+    rules, now = steering.read(store)
+    steered = {key for key in [*rules.live_pauses(now), *rules.overrides] if not key.endswith(EVERY_KEY)}
+    everything = itertools.chain((key[len(PREFIX) :] for key in store.keys(PREFIX)), backlogs, steered)
+    keys = sorted({key for key in everything if key > after and wanted in key.casefold()})
+    rows = list(itertools.islice(_in_use(store, keys, size + 1, backlogs, steered), size + 1))
+    return Page(rows[:size], len(rows) > size)
+
+
+def _in_use(
+    store: Store, keys: list[str], expected: int, backlogs: dict[str, list[Backlog]], steered: set[str]
+) -> Iterator[Summary]:
+    """If the first keys are not enough, many records have just expired. So read more at a time from then on."""
+    for first, end in itertools.pairwise([0, *range(expected, len(keys), PAGE), len(keys)]):
+        some = keys[first:end]
+        for key, (data, clock) in zip(some, store.read_all([PREFIX + key for key in some]), strict=True):
+            if data or key in backlogs or key in steered:
+                yield summarize(store, key, Snapshot.of(data, clock), backlogs.get(key, ()))
+
+
+def entries(app: Celery, text: str, after: str, size: int) -> Page[Outlook]:
+    found, wanted = Entries(app), text.casefold()
+    own = {entry.name: (found.own, entry) for entry in found.own.each()}
+    own_rows = [own[name] for name in sorted(own, key=spelled) if spelled(name) > spelled(after)]
+    stored = found.stored.containing(text, after, size + 1)
+    merged = heapq.merge(
+        (each for each in own_rows if wanted in each[1].name.casefold()),
+        ((found.stored, entry) for entry in stored if entry.name not in own),
+        key=lambda each: spelled(each[1].name),
+    )
+    rows = list(itertools.islice(found.outlooks(merged, None, 1), size + 1))
+    return Page(rows[:size], len(rows) > size, list(found.problems.values()))

@@ -1,0 +1,138 @@
+"""What a writer can do to locks and their parked calls."""
+
+import re
+
+from flask import Blueprint
+from flask.typing import ResponseReturnValue
+
+from celery_dblock.control import explaining, steering, upkeep
+from celery_dblock.control.locks import Locks
+from celery_dblock.web.actions import Effects, Form, handle, reaching_the_broker, typed
+from celery_dblock.web.context import celery_app, link, required
+from celery_dblock.web.formats import counted
+
+blueprint = Blueprint("locks", __name__)
+
+_BOTH = ["GET", "POST"]
+
+
+@blueprint.route("/lock/pause", methods=_BOTH)
+def pause() -> ResponseReturnValue:
+    key = required("key")
+
+    def act() -> str:
+        Locks(celery_app()).pause(key, typed("duration"))
+        return f"Paused {key}."
+
+    return handle(_form("Pause", key, "pause"), act, lambda: Effects(["Calls will wait, and running ones will go on."]))
+
+
+@blueprint.post("/lock/resume")
+def resume() -> ResponseReturnValue:
+    key = required("key")
+
+    def act() -> str:
+        return f"Resumed {key}." if Locks(celery_app()).resume(key) else f"{key} had no pause of its own."
+
+    return handle(_form("Resume", key), act)
+
+
+@blueprint.route("/lock/override", methods=_BOTH)
+def override() -> ResponseReturnValue:
+    key = required("key")
+
+    def act() -> str:
+        # Anything but a number is passed on as it is, for the usual error.
+        text = typed("concurrency")
+        concurrency = int(text) if text and re.fullmatch(r"[+-]?\d{1,30}", text) else text
+        Locks(celery_app()).override(key, concurrency=concurrency, rate=typed("rate"), interval=typed("interval"))  # type: ignore[arg-type]
+        return f"Overrode the limits of {key}."
+
+    def effects() -> Effects:
+        _, earlier = steering.in_force_at(celery_app(), key)
+        replaced = [f"This replaces the override {earlier.limits}."] if earlier else []
+        return Effects([*replaced, "What you leave empty follows the code."])
+
+    return handle(_form("Override", key, "override"), act, effects)
+
+
+@blueprint.post("/lock/clear-override")
+def clear_override() -> ResponseReturnValue:
+    key = required("key")
+
+    def act() -> str:
+        had_one = Locks(celery_app()).clear_override(key)
+        return f"Cleared the override of {key}." if had_one else f"{key} had no override of its own."
+
+    return handle(_form("Clear the override of", key), act)
+
+
+@blueprint.route("/lock/release", methods=_BOTH, defaults={"is_reset": False})
+@blueprint.route("/lock/reset", methods=_BOTH, defaults={"is_reset": True}, endpoint="reset")
+def release(is_reset: bool) -> ResponseReturnValue:
+    key = required("key")
+
+    def act() -> str:
+        if upkeep.release(celery_app(), key, is_reset):
+            return f"{'Reset' if is_reset else 'Released'} {key}."
+        return f"Nothing held {key}."
+
+    return handle(
+        _form("Reset" if is_reset else "Release", key, is_destructive=True), act, lambda: _of_release(key, is_reset)
+    )
+
+
+@blueprint.route("/lock/purge", methods=_BOTH)
+def purge() -> ResponseReturnValue:
+    key = required("key")
+
+    def act() -> str:
+        with reaching_the_broker():
+            return f"Purged {counted(Locks(celery_app()).purge(key), 'call')}."
+
+    fate = "will end as REVOKED and never run, and so will any chain or chord that waits. This cannot be undone."
+    return handle(_form("Purge", key, is_destructive=True), act, lambda: _of_parked_calls(key, fate))
+
+
+@blueprint.route("/lock/requeue", methods=_BOTH)
+def requeue() -> ResponseReturnValue:
+    key = required("key")
+    return _requeue(key, _form("Requeue", key, is_destructive=True))
+
+
+@blueprint.route("/requeue-all", methods=_BOTH)
+def requeue_all() -> ResponseReturnValue:
+    return _requeue(None, Form("Requeue", "all parked calls", link("pages.overview"), is_destructive=True))
+
+
+def _requeue(key: str | None, form: Form) -> ResponseReturnValue:
+    def act() -> str:
+        with reaching_the_broker():
+            return f"Sent {counted(Locks(celery_app()).requeue(key), 'call')} to the broker."
+
+    fate = "will be sent to the broker. Workers that still park calls will park them again, in new places."
+    return handle(form, act, lambda: _of_parked_calls(key, fate))
+
+
+def _form(verb: str, key: str, fields: str | None = None, is_destructive: bool = False) -> Form:
+    return Form(verb, key, link("pages.lock", key=key), fields, is_destructive)
+
+
+def _of_release(key: str, is_reset: bool) -> Effects:
+    lock = explaining.explain(celery_app(), key)
+    if not lock.is_on_record:
+        return Effects(["Nothing is on record for this key, so there is nothing to free."], has_any=False)
+    sentences = [
+        f"Task {each.task_id or '(no id)'} on {each.host} will go on running, and may be overlapped."
+        for each in lock.status.holders
+    ]
+    sentences.append("The lock, its queued marks and the places of ordered calls that have not arrived will be freed.")
+    if is_reset:
+        sentences.append("Its interval, its rate and that its work is done will be forgotten, so that may run again.")
+    return Effects([*sentences, "No task is stopped, and no parked call is removed."])
+
+
+def _of_parked_calls(key: str | None, fate: str) -> Effects:
+    if count := upkeep.count_parked(celery_app(), key):
+        return Effects([f"{counted(count, 'parked call')} {fate}", "So will any that are parked before you confirm."])
+    return Effects(["No call is parked."], has_any=False)
