@@ -2,7 +2,6 @@
 
 import heapq
 import itertools
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
@@ -19,7 +18,7 @@ from celery_dblock.stores.connect import store_for
 from celery_dblock.stores.store import Store
 from celery_dblock.waiting import census
 from celery_dblock.waiting.calls import Calls
-from celery_dblock.waiting.census import Backlog
+from celery_dblock.waiting.census import Tally
 from celery_dblock.waiting.model import spelled
 
 T = TypeVar("T")
@@ -36,27 +35,26 @@ class Page(Generic[T]):
 
 def locks(app: Celery, text: str, after: str, size: int) -> Page[Summary]:
     """Unlike `Locks.list`, this also has the keys that are in use but would let a call start."""
-    store, wanted, backlogs = store_for(app), text.casefold(), defaultdict(list)
-    for backlog in census.of_prefix(Calls(store), ""):
-        for key in backlog.keys:
-            backlogs[key].append(backlog)
+    store, wanted = store_for(app), text.casefold()
+    waiting = census.tally_by_key(census.of_prefix(Calls(store), ""))
     rules, now = steering.read(store)
     steered = {key for key in [*rules.live_pauses(now), *rules.overrides] if not key.endswith(EVERY_KEY)}
-    everything = itertools.chain((key[len(PREFIX) :] for key in store.keys(PREFIX)), backlogs, steered)
-    keys = sorted({key for key in everything if key > after and wanted in key.casefold()})
-    rows = list(itertools.islice(_in_use(store, keys, size + 1, backlogs, steered), size + 1))
+    everything = itertools.chain(store.keys(PREFIX), waiting, steered)
+    heapq.heapify(keys := [key for key in everything if key > after and wanted in key.casefold()])
+    in_order = (key for key, _ in itertools.groupby(heapq.heappop(keys) for _ in range(len(keys))))
+    rows = list(itertools.islice(_in_use(store, in_order, size + 1, waiting, steered), size + 1))
     return Page(rows[:size], len(rows) > size)
 
 
 def _in_use(
-    store: Store, keys: list[str], expected: int, backlogs: dict[str, list[Backlog]], steered: set[str]
+    store: Store, keys: Iterator[str], expected: int, waiting: dict[str, Tally], steered: set[str]
 ) -> Iterator[Summary]:
     """If the first keys are not enough, many records have just expired. So read more at a time from then on."""
-    for first, end in itertools.pairwise([0, *range(expected, len(keys), PAGE), len(keys)]):
-        some = keys[first:end]
+    while some := list(itertools.islice(keys, expected)):
+        expected = PAGE
         for key, (data, clock) in zip(some, store.read_all([PREFIX + key for key in some]), strict=True):
-            if data or key in backlogs or key in steered:
-                yield summarize(store, key, Snapshot.of(data, clock), backlogs.get(key, ()))
+            if data or key in waiting or key in steered:
+                yield summarize(store, key, Snapshot.of(data, clock), waiting.get(key))
 
 
 def entries(app: Celery, text: str, after: str, size: int) -> Page[Outlook]:

@@ -20,9 +20,9 @@ from celery_dblock.stores.connect import store_for
 from celery_dblock.stores.store import Store
 from celery_dblock.waiting import census, order
 from celery_dblock.waiting.calls import Calls
-from celery_dblock.waiting.census import Backlog
+from celery_dblock.waiting.census import Backlog, Tally
 from celery_dblock.waiting.needs import as_noted
-from celery_dblock.waiting.status import WaitingCall, oldest_calls, with_backlogs
+from celery_dblock.waiting.status import WaitingCall, oldest_calls, with_waiting
 
 _EXAMPLES = 3
 _LANES_TO_EXPLAIN = 20
@@ -53,14 +53,14 @@ class Explanation(Summary):
     """The oldest parked calls, if any were asked for."""
 
 
-def summarize(store: Store, key: str, snapshot: Snapshot, backlogs: Iterable[Backlog]) -> Summary:
+def summarize(store: Store, key: str, snapshot: Snapshot, waiting: Tally | None) -> Summary:
     """This uses the process's copy of the pauses and overrides, so read those first."""
     (record, now), steered = snapshot, in_force(store, key, inspection.UNSTEERED)
     refusals = [
         (each.reason, each.holder, snapshot.date(now + each.retry_after) if each.retry_after < UNTIL_RESUMED else None)
         for each in inspection.refusals(record, now, steered)
     ]
-    status = with_backlogs(status_of(key, snapshot, steered), backlogs)
+    status = with_waiting(status_of(key, snapshot, steered), waiting)
     return Summary(status, refusals, list(inspection.usage(record, now, steered)))
 
 
@@ -69,7 +69,8 @@ def explain(app: Celery, key: str, most_calls: int = 0) -> Explanation:
     calls = Calls(store_for(app))
     pause, override = in_force_at(app, key := pattern_of(key))
     record, now = snapshot = read_lock(calls.store, key)
-    summary = summarize(calls.store, key, snapshot, backlogs := list(census.of_pattern(calls, key)))
+    backlogs = list(census.of_pattern(calls, key))
+    summary = summarize(calls.store, key, snapshot, census.tally(backlogs))
     last_turn = snapshot.date(record.line.next_turn) if record.line and record.line.next_turn > now else None
     awaited = [call.task_id for call in itertools.islice(order.awaited(calls, key), _EXAMPLES)]
     is_on_record = bool(summary.status.waiting or awaited) or not record.is_empty

@@ -3,7 +3,6 @@
 import builtins
 import itertools
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from datetime import date
 from functools import partial
@@ -27,7 +26,7 @@ from celery_dblock.util.units import Duration, brief
 from celery_dblock.waiting import census
 from celery_dblock.waiting.calls import Calls
 from celery_dblock.waiting.model import Call, State
-from celery_dblock.waiting.status import WaitingCall, oldest_calls, status_of_key, with_backlogs
+from celery_dblock.waiting.status import WaitingCall, oldest_calls, status_of_key, with_waiting
 
 
 class Locks:
@@ -63,24 +62,21 @@ class Locks:
 
             busy = [lock.key for lock in Locks(app).list("tasks.sync:")]
         """
-        store, backlogs = store_for(self._app), defaultdict(builtins.list)
-        for backlog in census.of_prefix(self._calls, prefix):
-            for key in backlog.keys:
-                backlogs[key].append(backlog)
+        store, waiting = store_for(self._app), census.tally_by_key(census.of_prefix(self._calls, prefix))
         own_rules = [
             each.key for each in steering.in_force_under(self._app, prefix) if not each.key.endswith(EVERY_KEY)
         ]
         _, read_at = store.read("")
-        unseen = dict.fromkeys(key for key in [*backlogs, *own_rules] if key.startswith(prefix))
+        unseen = dict.fromkeys(key for key in [*waiting, *own_rules] if key.startswith(prefix))
         for name, data, clock in store.scan(PREFIX + prefix):
             record, now = snapshot = Snapshot.of(data, clock)
             steered = in_force(store, key := name.removeprefix(PREFIX), inspection.UNSTEERED)
             if key in unseen or record.live_holders(now) or any(inspection.refusals(record, now, steered)):
                 unseen.pop(key, None)
-                yield with_backlogs(status_of(key, snapshot, steered), backlogs.pop(key, ()))
+                yield with_waiting(status_of(key, snapshot, steered), waiting.pop(key, None))
         for key in unseen:
             status = status_of(key, Snapshot.of({}, read_at), in_force(store, key, inspection.UNSTEERED))
-            yield with_backlogs(status, backlogs.pop(key, ()))
+            yield with_waiting(status, waiting.get(key))
 
     def status(self, key: str) -> LockStatus:
         """Tell who holds a lock, when the next call may start, and how many are parked.

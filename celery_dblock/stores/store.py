@@ -161,11 +161,11 @@ class Store:
                 yield key.decode("utf-8", "surrogatepass").removeprefix(self._prefix), data, now
 
     def keys(self, prefix: str) -> Iterator[str]:
-        """Yield the keys under a prefix, in any order and perhaps twice. Some of their records may have expired."""
-        start, cursor, skipped = to_bytes(self._prefix + prefix), None, len(self._prefix)
+        """Yield what follows a prefix in each key, in any order and perhaps twice. Some records may have expired."""
+        start, cursor = to_bytes(self._prefix + prefix), None
         while True:
             keys, cursor = self.retrying(lambda connection, cursor: connection.keys(start, cursor), cursor)
-            yield from (key[skipped:].decode("utf-8", "surrogatepass") for key in keys)
+            yield from [key[len(start) :].decode("utf-8", "surrogatepass") for key in keys]
             if cursor is None:
                 return
 

@@ -8,11 +8,11 @@ A call's position in the collection "calls" is its state, its lane and its place
 revoked, and the alarm for its expiry are further items, which are added and removed together with it.
 """
 
-import contextlib
 import json
 import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from celery_dblock.errors import ConfigurationError
 from celery_dblock.locks import alarms
@@ -206,14 +206,15 @@ def lane_position_in(item: Item) -> str:
     return item.position[2 : item.position.rindex(" ")]
 
 
-def lane_in(item: Item) -> Lane:
-    """Do as ``call_in(item).lane`` does, several times faster."""
-    position = lane_position_in(item)
-    if not position.startswith(JOINT):
-        return Lane.named(position)
-    with contextlib.suppress(LookupError, TypeError, ValueError):
-        return Lane.of(json.loads(item.body)[_KEYS], position.partition(" ")[2])
-    return call_in(item).lane
+def keys_in(item: Item) -> Sequence[str]:
+    """Return the keys of ``call_in(item).lane``, in any order and many times faster."""
+    key = item.position.split(" ", 2)[1]
+    if not key.startswith(JOINT):
+        return (unquote(key, errors="surrogatepass") if "%" in key else key,)
+    try:
+        return tuple(json.loads(item.body)[_KEYS])
+    except (LookupError, TypeError, ValueError):
+        return call_in(item).lane.keys
 
 
 def call_in(item: Item) -> Call:

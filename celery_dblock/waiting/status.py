@@ -13,7 +13,7 @@ from celery_dblock.policy.inspection import UNSTEERED
 from celery_dblock.util.units import to_datetime
 from celery_dblock.waiting import census
 from celery_dblock.waiting.calls import Calls
-from celery_dblock.waiting.census import Backlog
+from celery_dblock.waiting.census import Backlog, Tally
 from celery_dblock.waiting.model import State, time_of
 
 
@@ -52,11 +52,8 @@ def oldest_calls(calls: Calls, backlogs: Iterable[Backlog], limit: int) -> list[
 def status_of_key(calls: Calls, key: str) -> LockStatus:
     snapshot = read_lock(calls.store, key, calls.store.steering)
     status = status_of(key, snapshot, steering.in_force(calls.store, key, UNSTEERED))
-    return with_backlogs(status, census.of_key(calls, key))
+    return with_waiting(status, census.tally(census.of_key(calls, key)))
 
 
-def with_backlogs(status: LockStatus, backlogs: Iterable[Backlog]) -> LockStatus:
-    if not (found := list(backlogs)):
-        return status
-    oldest = to_datetime(min(backlog.since for backlog in found))
-    return replace(status, waiting=sum(backlog.waiting for backlog in found), oldest_waiting=oldest)
+def with_waiting(status: LockStatus, tally: Tally | None) -> LockStatus:
+    return replace(status, waiting=tally[0], oldest_waiting=to_datetime(tally[1])) if tally else status

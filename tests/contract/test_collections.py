@@ -63,7 +63,7 @@ def test_keys_are_listed_without_their_records_which_are_then_read_together(stor
     for key in [*keys, "k*x", "kx%_"]:
         store.update(key, lambda _, now, key=key: (None, {"key": key}, now + HOUR))
     store.collections.add(store.collections.named("k").item("a"))
-    assert set(store.keys("k*%_")) == set(keys)
+    assert {f"k*%_{rest}" for rest in store.keys("k*%_")} == set(keys)
     assert [data for data, _ in store.read_all(["absent", *keys])] == [{}, *({"key": key} for key in keys)]
 
 
