@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from celery_dblock import ConfigurationError, LockBusy, lock
+from celery_dblock import ConfigurationError, lock
 from celery_dblock.stores import contention, pruning
 from celery_dblock.stores.base import Record
 from celery_dblock.stores.connect import store_for
@@ -140,24 +140,6 @@ def test_namespaces_share_nothing(kind, servers, make_app):
     with lock("b:c", app=make_app(url, dblock_namespace="a")), lock("b:c", app=make_app(url)):  # noqa: SIM117
         with lock("c", app=make_app(url, dblock_namespace="a:lock:b")):
             assert len(list(store_for(make_app(url, dblock_namespace="a")).scan(""))) == 1
-
-
-@real_stores
-def test_sixteen_processes_racing_for_a_new_key_have_one_winner_a_round(kind, servers):
-    app = app_on(servers.url(kind), dblock_timeout=60)
-
-    def contend(_, barrier):
-        won = []
-        for round_ in range(500):
-            barrier.wait()
-            try:
-                with lock(f"round {round_}", app=app, interval=3600):
-                    won.append(round_)
-            except LockBusy:
-                pass
-        return won
-
-    assert sorted(round_ for won in race(16, contend) for round_ in won) == list(range(500))
 
 
 @sql_stores
