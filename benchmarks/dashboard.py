@@ -32,7 +32,7 @@ PAGES = {
     "The question before a purge": "lock/purge?key=plan:*",
     "Schedules": "schedules",
     "Schedules, a search": "schedules?q=99999",
-    "An entry": "entry?name=report-7",
+    "An entry": "entry?name=report-1",
     "An entry's form": "entry/edit?name=report-7",
     "History": "history",
     "History of a key": "history?key=plan:tenant7",

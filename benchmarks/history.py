@@ -84,13 +84,13 @@ def costs(servers):
 
 
 def fill(app):
-    """Write as many lines of each kind as are kept. They are about 1,000 keys and 100 entries."""
-    store = store_for(app)
+    """Write as many lines of each kind as are kept. They are about 1,000 keys, and the first 100 entries of the list."""
+    store, names = store_for(app), sorted(f"report-{number}" for number in range(100_000))[:100]
     for category in Category:
         for number in range(category.in_all):
             about = {"key": f"plan:tenant{number % 1000}", "holder": str(uuid.uuid4()), "reason": f"reason {number}"}
             if category in (Category.ROUTINE, Category.REFUSED_SLOT):
-                about = {"entry": f"report-{number % 100}", "slot": (number + 1) * 10**9}
+                about = {"entry": names[number % 100], "slot": time.time_ns() // 1000}
             action = "succeeded" if category is Category.ROUTINE else "dropped"
             recorder.note(store, action, category, task_id=str(uuid.uuid4()), **about)
             if number % 500 == 499:

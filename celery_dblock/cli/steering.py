@@ -5,7 +5,7 @@ from celery import Celery
 
 from celery_dblock.cli import dblock
 from celery_dblock.cli.output import clock, json_option, print_json, say
-from celery_dblock.control import explaining, steering, upkeep
+from celery_dblock.control import steering, upkeep
 from celery_dblock.control.locks import Locks
 from celery_dblock.control.steering import OverrideStatus, PauseStatus
 
@@ -71,10 +71,9 @@ def _report(app: Celery, key: str, as_json: bool, headline: str | None) -> None:
     for line in [headline, *(f"{describe(each)}." for each in dict.fromkeys([paused, overridden, *narrower]) if each)]:
         if line:
             say(line)
-    if key.endswith(":*"):
-        is_known = bool(upkeep.some_keys_of(app, key)) or explaining.explain(app, key[:-2]).is_on_record
-    elif is_known := bool(keys := upkeep.some_keys_of(app, key)):
-        say(f"That leaves out this name's keys, such as {', '.join(keys)}. {key}:* covers them.", err=True)
-    if headline is None and not (is_known or explaining.explain(app, key).is_on_record):
+    left_out, is_known = upkeep.reach_of(app, key)
+    if left_out:
+        say(f"That leaves out this name's keys, such as {', '.join(left_out)}. {key}:* covers them.", err=True)
+    if headline is None and not is_known:
         spelling = "a value that is no plain word has quotes, as in 'plan:\"42\"', and the only pattern is NAME:*"
         say(f"Nothing has used {key} lately, so check it against `dblock list`: {spelling}.", err=True)

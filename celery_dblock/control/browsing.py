@@ -2,6 +2,8 @@
 
 import heapq
 import itertools
+import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
@@ -23,6 +25,8 @@ from celery_dblock.waiting.model import spelled
 
 T = TypeVar("T")
 
+_ESCAPES = re.compile(r"(\\u[0-9a-f]{4})+")
+
 
 @dataclass(frozen=True)
 class Page(Generic[T]):
@@ -35,15 +39,22 @@ class Page(Generic[T]):
 
 def locks(app: Celery, text: str, after: str, size: int) -> Page[Summary]:
     """Unlike `Locks.list`, this also has the keys that are in use but would let a call start."""
-    store, wanted = store_for(app), text.casefold()
+    store, wanted = store_for(app), (text[:-1] if text.endswith(EVERY_KEY) else text).casefold()
     waiting = census.tally_by_key(census.of_prefix(Calls(store), ""))
     rules, now = steering.read(store)
     steered = {key for key in [*rules.live_pauses(now), *rules.overrides] if not key.endswith(EVERY_KEY)}
     everything = itertools.chain(store.keys(PREFIX), waiting, steered)
-    heapq.heapify(keys := [key for key in everything if key > after and wanted in key.casefold()])
+    found = (key for key in everything if wanted in key.casefold() or ('"' in key and wanted in _unquoted(key)))
+    heapq.heapify(keys := [key for key in (found if wanted else everything) if key > after])
     in_order = (key for key, _ in itertools.groupby(heapq.heappop(keys) for _ in range(len(keys))))
     rows = list(itertools.islice(_in_use(store, in_order, size + 1, waiting, steered), size + 1))
     return Page(rows[:size], len(rows) > size)
+
+
+def _unquoted(key: str) -> str:
+    """In a key, a value that is no plain word is JSON text. People search for the value itself."""
+    decoded = _ESCAPES.sub(lambda found: json.loads(f'"{found[0]}"'), key) if "\\u" in key else key
+    return decoded.replace('"', "").casefold()
 
 
 def _in_use(

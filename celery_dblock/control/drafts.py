@@ -6,13 +6,15 @@ from datetime import datetime
 from typing import Any
 
 from celery import Celery
+from celery.schedules import solar
 
-from celery_dblock.beat import forecast
+from celery_dblock.beat import cron_text, forecast
 from celery_dblock.beat.sources.store import StoredEntry
 from celery_dblock.beat.stored import definitions
 from celery_dblock.control.entries import Entries, unknown
 from celery_dblock.control.schedules import Schedules
 from celery_dblock.errors import ConfigurationError
+from celery_dblock.util.text import digest
 from celery_dblock.util.times import zone_named
 from celery_dblock.util.units import to_datetime
 
@@ -28,6 +30,16 @@ class Draft:
     queue: str = ""
     is_new: bool = True
     """If not, it replaces the entry of its name, whose other options are kept."""
+    version: str = ""
+    """A digest of the entry as it was when the form was filled in from it."""
+
+
+class Outdated(ConfigurationError):
+    """Somebody else has changed the entry. A draft that has this `version` replaces their change."""
+
+    def __init__(self, version: str) -> None:
+        super().__init__("This entry has been changed since you opened this form. Save again to replace that change")
+        self.version = version
 
 
 def parse_json(label: str, text: str) -> Any:
@@ -40,14 +52,17 @@ def parse_json(label: str, text: str) -> Any:
 def of_entry(app: Celery, name: str) -> Draft:
     entry = _stored(app, name)
     task, _, zone, args, kwargs, options = entry.saved.definition
-    args_text, kwargs_text = (json.dumps(each) if each else "" for each in (args, kwargs))
-    return Draft(name, task, forecast.describe(entry), zone, args_text, kwargs_text, options.get("queue") or "", False)
+    args_text, kwargs_text = (_as_json(each) if each else "" for each in (args, kwargs))
+    queue = options.get("queue") or ""
+    return Draft(name, task, _schedule_text(entry), zone, args_text, kwargs_text, queue, False, _version_of(entry))
 
 
 def save(app: Celery, draft: Draft) -> None:
     if draft.is_new and Entries(app).stored.has(draft.name):
         raise ConfigurationError(f"There is already an entry {draft.name}: edit that one, or choose another name")
     old = None if draft.is_new else _stored(app, draft.name)
+    if old and draft.version not in ("", _version_of(old)):
+        raise Outdated(_version_of(old))
     args, kwargs = parse_json("args", draft.args.strip() or "[]"), parse_json("kwargs", draft.kwargs.strip() or "{}")
     options = {name: value for name, value in old.saved.definition.options.items() if name != "queue"} if old else {}
     options |= {"queue": draft.queue.strip()} if draft.queue.strip() else {}
@@ -73,9 +88,32 @@ def preview(app: Celery, draft: Draft, count: int) -> list[datetime]:
 
 
 def _schedule(draft: Draft, old: StoredEntry | None) -> object:
-    """A solar schedule cannot be typed, so it is kept for as long as its description is."""
-    is_kept = old and old.saved.definition.schedule[0] == "solar" and draft.schedule.strip() == forecast.describe(old)
-    return old.message.schedule if old and is_kept else draft.schedule
+    """A solar schedule cannot be typed, and nor can a crontab that restricts both day fields. So they are kept."""
+    if old is None or draft.schedule.strip() != (text := _schedule_text(old)):
+        return draft.schedule
+    kind, *values = old.saved.definition.schedule
+    if kind == "cron" and "*" not in text.split()[2::2]:
+        return cron_text.to_crontab(text)
+    return solar(*values) if kind == "solar" else text
+
+
+def _schedule_text(entry: StoredEntry) -> str:
+    """A time for one run has no offset, so that it follows the form's zone, unless the clocks repeat that time."""
+    kind, *values = entry.saved.definition.schedule
+    if kind == "at":
+        local = to_datetime(values[0]).astimezone(entry.zone)
+        if local.replace(fold=0).utcoffset() == local.replace(fold=1).utcoffset():
+            return local.replace(tzinfo=None).isoformat(" ")
+    return forecast.describe(entry)
+
+
+def _as_json(value: object) -> str:
+    readable = json.dumps(value, ensure_ascii=False)
+    return readable if readable.isprintable() else json.dumps(value)
+
+
+def _version_of(entry: StoredEntry) -> str:
+    return digest(json.dumps(entry.saved.definition, sort_keys=True))
 
 
 def _stored(app: Celery, name: str) -> StoredEntry:

@@ -1,6 +1,7 @@
 """Looks at an app's entries of every source as a beat would, without writing or sending anything."""
 
 import itertools
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime, tzinfo
@@ -127,8 +128,17 @@ class Entries:
                 source.report(entry.name, error)
 
 
+def ignores_django_rows(app: Celery) -> bool:
+    """Whether django-celery-beat is installed, and no setting says to read it. A beat may be told so by ``-S``."""
+    return "django_celery_beat.models" in sys.modules and not _uses_django(app)
+
+
+def _uses_django(app: Celery) -> bool:
+    return "django" in str(app.conf.beat_scheduler).lower()
+
+
 def _own_source(app: Celery, report_problem: ReportProblem) -> LoadedSource:
-    if "django" in str(app.conf.beat_scheduler).lower():
+    if _uses_django(app):
         from celery_dblock.beat.sources.django import DjangoSource
 
         return DjangoSource(app, report_problem)

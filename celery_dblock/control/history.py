@@ -1,8 +1,10 @@
 """Searches history, and puts what it finds into words."""
 
+import contextlib
 import itertools
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 
@@ -26,6 +28,8 @@ acting = recorder.acting
 
 _WORDS = {
     ("backed_off", "paused"): "it has paused the key, and waits",
+    ("ignored", None): "its task raised Ignore, and has no result",
+    ("ignored", "replaced"): "its task handed over to another, which history does not follow",
     ("killed", "died"): "its process died",
     ("killed", "time_limit"): "it passed its time limit",
     ("killed", "terminated"): "it was terminated",
@@ -37,6 +41,7 @@ _WORDS = {
     ("revoked", "expired"): "it expired",
     ("revoked", "purged"): "an operator purged it",
     ("revoked", "revoked"): "Celery was told to revoke it",
+    ("revoked", "terminated"): "Celery was told to terminate it",
     ("sent", "manual"): "at an operator's request",
     ("sent", "takeover"): "by a beat that took over from another",
 }
@@ -98,12 +103,10 @@ def page(app: Celery, query: Query, limit: int) -> tuple[list[HistoryLine], str 
     return list(map(line_of, events[:limit])), rank_of(events[limit - 1]) if events[limit:] else None
 
 
-def latest(app: Celery, limit: int, *, key: str | None = None, entry: str | None = None) -> list[HistoryLine]:
-    """Return the newest lines, to show beside other things. So there are none if the store's rights allow none."""
-    try:
-        return page(app, query_of(app, key, None, entry, None), limit)[0]
-    except CollectionsDenied:
-        return []
+def latest(app: Celery, expected: int, *, key: str | None = None, entry: str | None = None) -> Iterator[HistoryLine]:
+    """Yield lines to show beside other things, the newest first. There are none if the store's rights allow none."""
+    with contextlib.suppress(CollectionsDenied):
+        yield from map(line_of, search.find(store_for(app), query_of(app, key, None, entry, None), expected))
 
 
 def kept_for(app: Celery) -> int:

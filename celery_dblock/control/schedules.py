@@ -206,7 +206,9 @@ def send_slots(entry: Entry, slots: list[int]) -> "list[AsyncResult[Any]]":
         if not results:
             raise
         done = f"Only {len(results)} of the {len(slots)} slots of {entry.name} are sent"
-        raise DblockError(f"{done}: go on from {to_datetime(slot).isoformat()}. {error!r}") from error
+        raise DblockError(
+            f"{done}: go on from {to_datetime(slot).isoformat()}. The cause is {type(error).__name__}"
+        ) from error
     finally:
         if results:
             note_action(store_for(entry.message.app), "backfilled", entry=entry.name, count=len(results))

@@ -43,7 +43,7 @@ class OverrideStatus:
         values = {
             "concurrency": self.concurrency,
             "rate": self.rate,
-            "interval": self.interval and f"{self.interval:g}s",
+            "interval": self.interval and f"{self.interval:.15g}s",
         }
         return ", ".join(f"{name} {value}" for name, value in values.items() if value is not None)
 
@@ -108,6 +108,12 @@ def in_force_under(app: Celery, prefix: str) -> list[PauseStatus | OverrideStatu
     own += [Steering({"overrides": {pattern: each}}) for pattern, each in current.overrides.items()]
     found = (status for each in own for status in _status(each, now, next(iter(each.pauses or each.overrides))))
     return sorted((status for status in found if status and status.key.startswith(prefix)), key=lambda each: each.key)
+
+
+def narrower_than(app: Celery, pattern: str) -> list[PauseStatus | OverrideStatus]:
+    """Return the pauses and overrides of the keys that "NAME:*" covers. A single key has none."""
+    found = in_force_under(app, pattern.removesuffix(EVERY_KEY)) if pattern.endswith(EVERY_KEY) else []
+    return [each for each in found if each.key != pattern and rules.covers(pattern, each.key)]
 
 
 def _status(current: Steering, now: int, key: str) -> tuple[PauseStatus | None, OverrideStatus | None]:

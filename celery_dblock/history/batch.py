@@ -1,6 +1,7 @@
 """Writes the events that a process has collected, and turns repeats on one key into a storm, which counts them."""
 
 import itertools
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from celery_dblock.errors import Contended
@@ -10,7 +11,7 @@ from celery_dblock.history.model import STORM_LENGTH, Category, Event
 from celery_dblock.stores.items import Item, Range
 
 MOST_EVENTS = 10_000
-"""A batch keeps no more than this in memory. It still counts the repeats of those that it has."""
+"""A batch keeps no more than this of each category in memory. It still counts the repeats of those that it has."""
 
 BEFORE_A_STORM = 4
 """This many repeats in `STORM_LENGTH` are listed one by one."""
@@ -22,7 +23,7 @@ _EVENTS_AT_ONCE = 100
 _KEYS_AT_ONCE = 160
 _RECENT_EVENTS = 64
 _TRIES = 5
-_LONGEST_ADDITIONS = 200
+_MOST_WRITERS = 100
 
 
 @dataclass
@@ -40,14 +41,14 @@ class Repeats:
 
 class Batch:
     def __init__(self) -> None:
-        self._size = 0
+        self._sizes: Counter[Category] = Counter()
         self._repeats: dict[tuple[str | None, str, int], Repeats] = {}
         self._storms: list[tuple[Item | None, Repeats]] = []
         """Each has the index's item for the storm that the repeats go on with, if there is one."""
         self._events: list[Event] = []
 
     def add(self, event: Event) -> None:
-        has_room = self._size < MOST_EVENTS
+        has_room = self._sizes[event.category] < MOST_EVENTS
         if event.category is Category.REFUSED and event.key is not None:
             # In an outage, one batch may cover hours.
             series = event.key, event.kind, event.at // STORM_LENGTH
@@ -57,12 +58,12 @@ class Batch:
                 repeats = Repeats(event)
             if has_room and len(repeats.events) < FOUND_IN_A_STORM:
                 repeats.events.append(event)
-                self._size += 1
+                self._sizes[event.category] += 1
             repeats.last, repeats.count = event, repeats.count + 1
             self._repeats[series] = repeats
         elif has_room:
             self._events.append(event)
-            self._size += 1
+            self._sizes[event.category] += 1
 
     def write(self, layout: Layout) -> None:
         """After a failure this can be called again. It goes on with the same write, which does no harm twice."""
@@ -110,7 +111,8 @@ def _count_in(layout: Layout, going_on: Item | None, more: Event) -> int:
         if more.serial in storm.additions:
             return storm.count - more.count
         latest = max(storm, more, key=lambda each: each.until)
-        additions = (storm.additions + more.serial)[-_LONGEST_ADDITIONS:]
+        others = [serial for serial in storm.additions.split() if serial[-6:] != more.serial[-6:]]
+        additions = " ".join([*others, more.serial][-_MOST_WRITERS:])
         new = replace(
             storm, count=storm.count + more.count, holder=latest.holder, until=latest.until, additions=additions
         )

@@ -59,8 +59,10 @@ def event_in(item: Item) -> Event | None:
 
 
 class Layout:
-    def __init__(self, collections: Collections, keep: int) -> None:
+    def __init__(self, collections: Collections, keep: int, share: float = 1) -> None:
         self.collections, self.keep = collections, keep
+        self.share = share
+        """How much of its bounds in all history may use."""
         # If nobody is left to trim them, they go by themselves.
         self._events, self._index = collections.named("history", keep), collections.named("history-index", keep)
 

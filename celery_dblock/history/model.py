@@ -8,12 +8,15 @@ from celery_dblock.util.units import MINUTE
 STORM_LENGTH = 10 * MINUTE
 """One event counts the repeats of this long. Later ones begin another."""
 
+BYTES_WHEN_FULL = 45_000_000
+"""About this much of Redis's memory is in use when every category is at its bound."""
+
 
 class Category(enum.Enum):
     """Each has bounds of its own, so that a flood of one kind of event pushes out no other kind."""
 
     ROUTINE = "r", 2_500, 30_000
-    """Slots that were sent, have succeeded, or were skipped for a pause."""
+    """Slots that were sent, succeeded, were ignored, or were skipped for a pause."""
     TROUBLE = "t", 2_500, 10_000
     """Lost leases, killed holders, and slots that were missed or have failed."""
     REFUSED = "d", 2_500, 10_000
@@ -38,7 +41,10 @@ class Event:
     category: Category
     at: int
     serial: str
-    """Tells it from others of the same microsecond, and sorts before that of any earlier event of its process."""
+    """Tells it from others of the same microsecond, and sorts before that of any earlier event of its process.
+
+    Its last six characters name that process.
+    """
     action: str
     key: str | None = None
     task_id: str | None = None
@@ -50,7 +56,7 @@ class Event:
     until: int = 0
     """For a storm, the time of the last call that it counts. Otherwise it is zero."""
     additions: str = ""
-    """The serials of the latest additions to a storm, so that none is made twice if its reply is lost."""
+    """The serial of each writer's latest addition to a storm, so that none is made twice if its reply is lost."""
 
     @property
     def kind(self) -> str:
@@ -61,4 +67,4 @@ class Event:
 def category_of(action: str, reason: str | None, entry: str | None) -> Category:
     if action in ("dropped", "revoked", "backed_off"):
         return Category.REFUSED if entry is None else Category.REFUSED_SLOT
-    return Category.ROUTINE if action in ("sent", "succeeded") or reason == "paused" else Category.TROUBLE
+    return Category.ROUTINE if action in ("sent", "succeeded", "ignored") or reason == "paused" else Category.TROUBLE

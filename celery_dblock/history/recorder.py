@@ -88,7 +88,7 @@ class _Recorder:
         self._collecting: Batch | None = None
         self._unwritten: Batch | None = None
         self._serials, self._name = itertools.count(-1, -1), os.urandom(3).hex()
-        self._rest = _SHORTEST_REST
+        self._rest, self._share = _SHORTEST_REST, 0.0
         self._is_scheduled = False
         self._denied_until = self._expired_at = -math.inf
 
@@ -133,7 +133,9 @@ class _Recorder:
         if not self._writing.acquire(blocking=False):
             return False
         try:
-            self._write_batches(store, Layout(store.optional_collections, store.settings.history))
+            if self._collecting or self._unwritten:
+                self._share = self._share or trimming.share_that_fits(store.memory_limit())
+                self._write_batches(Layout(store.optional_collections, store.settings.history, self._share))
         except DblockError as error:
             problem = f"Cannot write history to {store.backend.label}: {error}"
             if isinstance(error, CollectionsDenied):
@@ -146,7 +148,7 @@ class _Recorder:
             self._writing.release()
         return True
 
-    def _write_batches(self, store: Store, layout: Layout) -> None:
+    def _write_batches(self, layout: Layout) -> None:
         if self._unwritten:
             self._unwritten.write(layout)
         with self._mutex:

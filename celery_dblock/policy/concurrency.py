@@ -84,20 +84,16 @@ def release_if_held(record: LockRecord, now: int, mine: Holder, outcome: Outcome
 
 def release_dead_process(
     record: LockRecord, now: int, task_id: str, host: str, pid: int, leaves_trace: bool = False, may_return: bool = True
-) -> bool:
-    """Release what a process that has died was holding for a task, and return whether it held anything.
-
-    `may_return` says if a broker may hand the call back.
-    """
+) -> None:
+    """Release what a process that has died was holding for a task. `may_return` says if a broker may hand it back."""
     if leaves_trace:
         # It may have died after its release, but before its result was stored.
         redelivery.note_unfinished(record, now, task_id)
-    held = [holder for holder in record.holders if (holder.task_id, holder.host, holder.pid) == (task_id, host, pid)]
-    for holder in held:
-        # If no copy can follow, the call is over, and a new one that has its id must not pass for it.
-        has_copy = may_return or holder.has_duplicate
-        release(record, now, holder.owner, Outcome.UNFINISHED if has_copy else Outcome.IGNORED)
-    return bool(held)
+    for holder in record.holders:
+        if (holder.task_id, holder.host, holder.pid) == (task_id, host, pid):
+            # If no copy can follow, the call is over, and a new one that has its id must not pass for it.
+            has_copy = may_return or holder.has_duplicate
+            release(record, now, holder.owner, Outcome.UNFINISHED if has_copy else Outcome.IGNORED)
 
 
 def evict(record: LockRecord, now: int, is_chosen: Callable[[Holder], bool]) -> tuple[Holder, ...]:

@@ -116,6 +116,10 @@ class Connection(ItemConnection):
         """Delete those of the records that have not changed, and count them. Only stores that need pruning do."""
         return 0
 
+    def memory_limit(self) -> int | None:
+        """Return how many bytes the server can hold, if it has a limit and tells it."""
+        return None
+
     def warnings(self) -> list[str]:
         """List the settings of the server that put locks at risk, each with its remedy."""
         return []

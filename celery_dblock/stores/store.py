@@ -194,6 +194,11 @@ class Store:
         """Try the store once, without reporting a failure."""
         return self._retrier.probe() is None
 
+    def memory_limit(self) -> int | None:
+        """Do as `Connection.memory_limit` does, as work that may be left undone."""
+        limit: int | None = self._try_once(lambda connection: connection.memory_limit())
+        return limit
+
     def _try_once(self, operation: Callable[..., T]) -> T:
         self.was_used = True
         return self._retrier.try_once(operation)

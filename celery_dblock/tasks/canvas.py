@@ -12,7 +12,7 @@ from celery_dblock import signals
 from celery_dblock.errors import TaskDropped
 from celery_dblock.policy.model import Discard, Refusal
 from celery_dblock.tasks import CeleryTask, fates, results
-from celery_dblock.tasks.delivery import Event
+from celery_dblock.tasks.delivery import Event, Superfluous
 from celery_dblock.telemetry.logs import explain
 from celery_dblock.util.units import SECOND
 
@@ -45,7 +45,7 @@ def end_workflow(backend: Backend, request: Context, error: Exception) -> None:
 def discard(task: CeleryTask, key: str, decision: Discard) -> NoReturn:
     """Stop a duplicate, and signal that as a drop. The result and the workflow are left to its original."""
     announce_drop(task, task.request, key, Refusal(decision.reason))
-    raise Ignore
+    raise Ignore(Superfluous())
 
 
 def _mark_revoked(backend: Backend, request: Context, error: Exception, store_result: bool) -> None:

@@ -22,6 +22,10 @@ class Event(NamedTuple):
     fields: dict[str, object]
 
 
+class Superfluous(NamedTuple):
+    """``Ignore`` carries this for a message that is not needed, since another has the call. A task's own does not."""
+
+
 class Delivery(NamedTuple):
     queue: str
     """Celery's ``delivery_info`` does not name it."""

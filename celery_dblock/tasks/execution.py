@@ -144,6 +144,7 @@ class Execution:
         return Outcome.RETRY if isinstance(error, Retry) else Outcome.RESULT
 
     def release(self, outcome: Outcome) -> None:
+        outcome = Outcome.RESULT if self.has_sent_retry and outcome is Outcome.SUCCESS else outcome
         if outcome is Outcome.SUCCESS and self.attempt and self.attempt.slot and options_of(self.task).returns_none:
             # The worker's main process notes this for other tasks, but could not tell it from a drop.
             fates.note(self.task.app, self.task.request, "succeeded")
@@ -153,7 +154,7 @@ class Execution:
             # result would be overwritten. So release on the task_retry signal, or after a while if none is sent.
             background_jobs.schedule(self.release_after_retry, time.monotonic() + _RETRY_STATE_TIMEOUT)
         else:
-            self._release_in_time(Outcome.RESULT if self.has_sent_retry and outcome is Outcome.SUCCESS else outcome)
+            self._release_in_time(outcome)
 
     def release_after_retry(self) -> None:
         background_jobs.cancel(self.release_after_retry)

@@ -19,7 +19,7 @@ from celery_dblock.policy.model import Attempt, Parking, Wait
 from celery_dblock.stores.connect import store_for
 from celery_dblock.stores.items import CollectionsDenied
 from celery_dblock.tasks import Args, CeleryTask, Kwargs, headers, ordering
-from celery_dblock.tasks.delivery import Delivery, Park, Stay, delivery_of, parked_call_of
+from celery_dblock.tasks.delivery import Delivery, Park, Stay, Superfluous, delivery_of, parked_call_of
 from celery_dblock.tasks.options import options_of
 from celery_dblock.util.units import SECOND
 from celery_dblock.waiting import order
@@ -141,7 +141,7 @@ def _check_receipt(task: CeleryTask, delivery: Delivery | None, notes: headers.N
     ):
         notes["receipt"] = fingerprint
         if Calls(store_for(task.app)).has_receipt(fingerprint):
-            raise Ignore
+            raise Ignore(Superfluous())
         del notes["receipt"]
 
 

@@ -15,6 +15,7 @@ from celery_dblock.policy.model import Refusal
 from celery_dblock.stores.connect import store_for
 from celery_dblock.stores.rules import as_rule
 from celery_dblock.tasks import CeleryTask, canvas, deferral, headers
+from celery_dblock.tasks.delivery import Superfluous
 from celery_dblock.tasks.time_limits import TimeLimit
 from celery_dblock.telemetry import logs
 
@@ -37,7 +38,7 @@ def check(task: CeleryTask, on_store_error: str | None = None, limit: TimeLimit 
         # If the entry fixes the task id, the result belongs to the message that runs. So does the workflow, always.
         if request.id == token:
             canvas.end_as_revoked(task, Context(vars(request), chain=None, callbacks=None, chord=None), dropped)
-        raise Ignore
+        raise Ignore(Superfluous())
 
 
 def _ask_ledger(

@@ -1,8 +1,8 @@
 """What all actions share. A GET shows a form and what it would affect, and only a POST acts."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from flask import Response, redirect, render_template, request
 from flask.typing import ResponseReturnValue
@@ -20,6 +20,9 @@ class Effects:
 
     sentences: Sequence[str]
     has_any: bool = True
+    warnings: Sequence[str] = ()
+    values: Mapping[str, str] = field(default_factory=dict)
+    """What the form's fields have at first."""
 
 
 @dataclass(frozen=True)

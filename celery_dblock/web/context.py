@@ -1,7 +1,11 @@
 """What every view needs: the Celery app, the arguments in its address, links, and the notice of the last action."""
 
+import contextlib
 import functools
+import secrets
+import sys
 import threading
+from collections.abc import Iterator
 from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 from celery import Celery
@@ -22,12 +26,28 @@ def install(dashboard: Flask, app: Celery) -> None:
     @functools.cache
     def with_tasks() -> Celery:
         """This waits for a request, since the module that mounts the dashboard may be one that the tasks import."""
-        load_tasks(app)
+        with _sparing_djangos_logging():
+            load_tasks(app)
         return app
 
     dashboard.extensions["celery_dblock"] = with_tasks
-    for function in (argument, link, take_notice):
+    for function in (argument, link, new_form_id, take_notice):
         dashboard.add_template_global(function)
+
+
+@contextlib.contextmanager
+def _sparing_djangos_logging() -> Iterator[None]:
+    """Celery sets Django up as it imports tasks. In a running site, that would drop its loggers and handlers."""
+    if "django.apps" not in sys.modules or not sys.modules["django.apps"].apps.ready:
+        yield
+        return
+    from django.conf import settings
+
+    before, settings.LOGGING_CONFIG = settings.LOGGING_CONFIG, None
+    try:
+        yield
+    finally:
+        settings.LOGGING_CONFIG = before
 
 
 def celery_app() -> Celery:
@@ -52,6 +72,11 @@ def argument(name: str) -> str:
 
 def required(name: str) -> str:
     return argument(name) or abort(400, f"This address lacks its {name}.")
+
+
+def new_form_id() -> str:
+    """Tell a form that is submitted again from one that is opened again."""
+    return secrets.token_hex(16)
 
 
 def leave_notice(response: Response, text: str) -> None:

@@ -1,13 +1,14 @@
 """What a writer can do to schedule entries."""
 
+from dataclasses import replace
 from datetime import datetime
 
 from flask import Blueprint, render_template, request
 from flask.typing import ResponseReturnValue
 
-from celery_dblock.control import drafts
+from celery_dblock.control import drafts, upkeep
 from celery_dblock.control.drafts import Draft
-from celery_dblock.control.entries import EntryStatus, unknown
+from celery_dblock.control.entries import Entries, EntryStatus, unknown
 from celery_dblock.control.schedules import Schedules, send_slots, slots_to_backfill
 from celery_dblock.errors import ConfigurationError, DblockError
 from celery_dblock.util.units import to_datetime
@@ -20,6 +21,7 @@ from celery_dblock.web.pages import NEXT_RUNS
 blueprint = Blueprint("entries", __name__)
 
 _BOTH = ["GET", "POST"]
+_NOT_AGAIN = "That form has been submitted before, so nothing more is sent. History shows what it has done."
 _TERMS = "waits for a busy lock, and neither obeys nor uses up lock_interval."
 
 
@@ -64,9 +66,16 @@ def remove() -> ResponseReturnValue:
             raise unknown(name)
         return f"Removed {name}."
 
-    deleted = "This entry will be deleted, with its arguments and any pause. This cannot be undone."
-    effects = Effects([deleted, "No further slot of it will be sent. Calls that have been sent will still run."])
-    return handle(_form("Remove", name, is_destructive=True), act, lambda: effects, link("pages.schedules"))
+    def effects() -> Effects:
+        if not (entries := Entries(celery_app())).stored.has(name):
+            return Effects(["The store has no such entry. Any other is removed where it is defined."], has_any=False)
+        if entries.own.has(name):
+            afterwards = "The entry of the same name in beat_schedule or django-celery-beat goes on running."
+        else:
+            afterwards = "No further slot of it will be sent. Calls that have been sent will still run."
+        return Effects(["The stored entry will be deleted, with its arguments. This cannot be undone.", afterwards])
+
+    return handle(_form("Remove", name, is_destructive=True), act, effects, link("pages.schedules"))
 
 
 @blueprint.route("/entry/run", methods=_BOTH)
@@ -74,6 +83,8 @@ def run() -> ResponseReturnValue:
     name = required("name")
 
     def act() -> str:
+        if _is_repeated():
+            return _NOT_AGAIN
         with reaching_the_broker():
             return f"Sent {name} as {Schedules(celery_app()).run_now(name).id}."
 
@@ -90,6 +101,8 @@ def backfill() -> ResponseReturnValue:
 
     def act() -> str:
         entry, slots = slots_to_backfill(celery_app(), name, *given)
+        if _is_repeated():
+            return _NOT_AGAIN
         with reaching_the_broker():
             return f"Sent {counted(len(send_slots(entry, slots)), 'call')} of {name}."
 
@@ -104,6 +117,11 @@ def backfill() -> ResponseReturnValue:
     except DblockError as error:
         page = render_template("action.html", form=_form("Backfill", name, "range"), problem=problem_of(error))
         return page, status_for(error)
+
+
+def _is_repeated() -> bool:
+    """A double click, or the browser's Back, must not send the calls a second time."""
+    return (form_id := typed("form_id")) is not None and not upkeep.is_first_use(celery_app(), form_id)
 
 
 def _of_backfill(name: str, start: str, end: str) -> Effects:
@@ -128,6 +146,7 @@ def _edit(draft: Draft) -> ResponseReturnValue:
             return perform(save, link("pages.entry", name=draft.name))
         except DblockError as error:
             problem, status = problem_of(error), status_for(error)
+            draft = replace(draft, version=error.version) if isinstance(error, drafts.Outdated) else draft
     tasks = sorted(name for name in app.tasks if not name.startswith("celery."))
     about = {"draft": draft, "problem": problem, "tasks": tasks, "default_zone": str(app.timezone)}
     return render_template("edit.html", preview=_preview(draft), **about), status
@@ -142,7 +161,7 @@ def _preview(draft: Draft) -> list[datetime] | str:
 
 
 def _as_typed(name: str, is_new: bool) -> Draft:
-    fields = ("task", "schedule", "timezone", "args", "kwargs", "queue")
+    fields = ("task", "schedule", "timezone", "args", "kwargs", "queue", "version")
     return Draft(name, **{each: request.form.get(each, "") for each in fields}, is_new=is_new)
 
 

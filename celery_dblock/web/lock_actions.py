@@ -7,6 +7,7 @@ from flask.typing import ResponseReturnValue
 
 from celery_dblock.control import explaining, steering, upkeep
 from celery_dblock.control.locks import Locks
+from celery_dblock.control.steering import PauseStatus
 from celery_dblock.web.actions import Effects, Form, handle, reaching_the_broker, typed
 from celery_dblock.web.context import celery_app, link, required
 from celery_dblock.web.formats import counted
@@ -14,6 +15,7 @@ from celery_dblock.web.formats import counted
 blueprint = Blueprint("locks", __name__)
 
 _BOTH = ["GET", "POST"]
+_EXAMPLES = 20
 
 
 @blueprint.route("/lock/pause", methods=_BOTH)
@@ -24,17 +26,30 @@ def pause() -> ResponseReturnValue:
         Locks(celery_app()).pause(key, typed("duration"))
         return f"Paused {key}."
 
-    return handle(_form("Pause", key, "pause"), act, lambda: Effects(["Calls will wait, and running ones will go on."]))
+    def effects() -> Effects:
+        earlier, _ = steering.in_force_at(celery_app(), key)
+        replaced = ["This replaces its pause, even with a shorter one."] if earlier and earlier.key == key else []
+        return Effects(["Calls will wait, and running ones will go on.", *replaced], warnings=_doubts_about(key))
+
+    return handle(_form("Pause", key, "pause"), act, effects)
 
 
-@blueprint.post("/lock/resume")
+@blueprint.route("/lock/resume", methods=_BOTH)
 def resume() -> ResponseReturnValue:
     key = required("key")
 
     def act() -> str:
         return f"Resumed {key}." if Locks(celery_app()).resume(key) else f"{key} had no pause of its own."
 
-    return handle(_form("Resume", key), act)
+    def effects() -> Effects:
+        in_force, _ = steering.in_force_at(celery_app(), key)
+        paused = [key] if in_force and in_force.key == key else []
+        paused += [each.key for each in steering.narrower_than(celery_app(), key) if isinstance(each, PauseStatus)]
+        more = f" and {len(paused) - _EXAMPLES:,} more" if paused[_EXAMPLES:] else ""
+        ended = f"This ends the pauses of {', '.join(paused[:_EXAMPLES])}{more}." if paused else "It has no pause."
+        return Effects([ended, "Any back-off of a key that it covers ends too."])
+
+    return handle(_form("Resume", key), act, effects)
 
 
 @blueprint.route("/lock/override", methods=_BOTH)
@@ -50,8 +65,13 @@ def override() -> ResponseReturnValue:
 
     def effects() -> Effects:
         _, earlier = steering.in_force_at(celery_app(), key)
-        replaced = [f"This replaces the override {earlier.limits}."] if earlier else []
-        return Effects([*replaced, "What you leave empty follows the code."])
+        sentences, values = ["What you leave empty follows the code."], {}
+        if earlier and earlier.key == key:
+            sentences.append("This replaces its override, which is filled in.")
+            values = {name: str(value) for name, value in vars(earlier).items() if value is not None}
+        elif earlier:
+            sentences.append(f"For this key, it beats the override of {earlier.key}, which is {earlier.limits}.")
+        return Effects(sentences, warnings=_doubts_about(key), values=values)
 
     return handle(_form("Override", key, "override"), act, effects)
 
@@ -116,6 +136,14 @@ def _requeue(key: str | None, form: Form) -> ResponseReturnValue:
 
 def _form(verb: str, key: str, fields: str | None = None, is_destructive: bool = False) -> Form:
     return Form(verb, key, link("pages.lock", key=key), fields, is_destructive)
+
+
+def _doubts_about(key: str) -> list[str]:
+    left_out, is_known = upkeep.reach_of(celery_app(), key)
+    if left_out:
+        return [f"This leaves out this name's keys, such as {', '.join(left_out)}. {key}:* covers them."]
+    spelling = 'A value that is no plain word has quotes, as in plan:"42", and the only pattern is NAME:*.'
+    return [] if is_known else [f"Nothing has used {key} lately, so check it against the list of locks. {spelling}"]
 
 
 def _of_release(key: str, is_reset: bool) -> Effects:

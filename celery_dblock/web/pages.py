@@ -1,12 +1,13 @@
 """The pages that a reader may see. None of them changes anything."""
 
 from datetime import datetime, timezone
+from itertools import islice
 
 from flask import Blueprint, render_template
 
-from celery_dblock.control import browsing, explaining, history, slots
+from celery_dblock.control import browsing, explaining, history, slots, steering
 from celery_dblock.control import overview as control_overview
-from celery_dblock.control.entries import Entries
+from celery_dblock.control.entries import Entries, ignores_django_rows
 from celery_dblock.errors import ConfigurationError, DblockError
 from celery_dblock.web import chart
 from celery_dblock.web.context import argument, celery_app, required
@@ -38,10 +39,12 @@ def locks() -> str:
 @blueprint.get("/lock")
 def lock() -> str:
     app, key = celery_app(), required("key")
-    explained, lines = explaining.explain(app, key, _WAITING_CALLS), history.latest(app, _LINES_IN_A_CHART, key=key)
+    explained = explaining.explain(app, key, _WAITING_CALLS)
+    lines = list(islice(history.latest(app, _LINES_IN_A_CHART, key=key), _LINES_IN_A_CHART))
     return render_template(
         "lock.html",
         lock=explained,
+        narrower=steering.narrower_than(app, key),
         lines=lines[:_LATEST_LINES],
         chart=chart.of_lines(lines, datetime.now(timezone.utc)) if lines else None,
         cut_at=_LINES_IN_A_CHART if len(lines) == _LINES_IN_A_CHART else None,
@@ -54,7 +57,7 @@ def schedules() -> str:
     app = celery_app()
     page = browsing.entries(app, argument("q").strip(), argument("after"), _ENTRIES)
     fates = {row.status.name: slots.latest_fates(app, row.status.name, _SHORT_STRIP) for row in page.rows}
-    return render_template("schedules.html", page=page, fates=fates)
+    return render_template("schedules.html", page=page, fates=fates, ignores_django=ignores_django_rows(app))
 
 
 @blueprint.get("/entry")
@@ -72,11 +75,12 @@ def entry() -> tuple[str, int]:
         outlook=outlook,
         problem=problem,
         is_stored=entries.stored.has(name),
+        is_own=entries.own.has(name),
         fates=slots.latest_fates(app, name, _LONG_STRIP),
-        lines=history.latest(app, _LATEST_LINES, entry=name),
+        lines=list(islice(history.latest(app, _LATEST_LINES, entry=name), _LATEST_LINES)),
         kept_for=history.kept_for(app),
     )
-    return page, 200 if outlook or problem else 404
+    return page, 200 if entries.source_of(name) else 404
 
 
 @blueprint.get("/history", endpoint="history")

@@ -73,6 +73,7 @@ def _on_worker_init(sender: WorkController, **_: object) -> None:
     from celery_dblock.tasks import time_limits
     from celery_dblock.worker import bootstep
 
+    signals.task_unknown.connect(_on_unknown_task)
     lock_annotated_tasks(app := sender.app)
     if bootstep.uses_dblock(app):
         app.steps["worker"].add(bootstep.Checks)
@@ -82,6 +83,17 @@ def _on_worker_init(sender: WorkController, **_: object) -> None:
         _add_intake(app)
     else:
         signals.task_received.connect(_patch_for_a_slot)
+
+
+def _on_unknown_task(sender: Consumer, message: Any, id: str, **_: object) -> None:
+    """This is no patch. A slot whose task the worker lacks never becomes a request, so history hears of it here."""
+    from celery.app.task import Context
+
+    from celery_dblock.beat.headers import ENTRY
+    from celery_dblock.tasks import fates
+
+    if ENTRY in (message.headers or ()):
+        fates.note(sender.app, Context(id=id, headers=message.headers), "failed", reason="NotRegistered")
 
 
 def _on_child_init(sender: str | None, **_: object) -> None:
@@ -222,12 +234,12 @@ def _patch_for_a_slot(sender: Consumer, request: Request, **_: object) -> None:
     """
     from celery.concurrency import prefork
 
-    from celery_dblock.beat.headers import TOKEN
+    from celery_dblock.beat.headers import ENTRY, TOKEN
     from celery_dblock.worker.request import extended, unnest_ours
 
     unnest_ours(request)
     headers = request.request_dict.get("headers") or request.request_dict
-    if TOKEN in headers and _check_slots_of_plain_tasks(sender.app):
+    if (ENTRY in headers or TOKEN in headers) and _check_slots_of_plain_tasks(sender.app):
         _extend_requests(sender.app, type(sender.pool))
         sender.update_strategies()
         request.__class__ = extended(type(request), type(sender.pool))  # type: ignore[arg-type]

@@ -1,6 +1,5 @@
 """The worker's main process cleans up after calls that cannot do so themselves: the killed and the revoked."""
 
-import contextlib
 import functools
 import os
 import time
@@ -12,28 +11,24 @@ from celery.concurrency import prefork
 from celery.exceptions import Ignore, TaskRevokedError
 from celery.worker.request import Request
 
-from celery_dblock.beat.headers import ENTRY
-from celery_dblock.history import recorder
-from celery_dblock.locks.records import change_later, change_lock, keep_trying
+from celery_dblock.locks.records import change_later
 from celery_dblock.locks.reservation import HOST
 from celery_dblock.policy import concurrency, marks
 from celery_dblock.stores.connect import store_for
-from celery_dblock.tasks import CeleryTask, canvas, ending, fates, headers, ordering
+from celery_dblock.tasks import CeleryTask, canvas, ending, headers, ordering
 from celery_dblock.tasks.delivery import Event
 from celery_dblock.tasks.options import options_of
 from celery_dblock.tasks.wrapping import locking_class
 from celery_dblock.util.threads import NativeEvent, background_jobs
-from celery_dblock.worker.slot_request import SlotRequest
+from celery_dblock.worker.recording_request import RecordingRequest, keys_of, note_revoked
+from celery_dblock.worker.waiting_request import error_in
 
 _EXIT_TIMEOUT = 60.0
 """How long to watch for a child to exit. After that, its lease is left to expire."""
 
 
-class LockReleasingRequest(SlotRequest):
+class LockReleasingRequest(RecordingRequest):
     """Releases the lock of a child that dies, and sends the events of calls that a child dropped or deferred."""
-
-    cause_of_death: str | None = None
-    """The first of Celery's hooks to hear of a death knows most about it."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -43,26 +38,26 @@ class LockReleasingRequest(SlotRequest):
     def on_failure(self, exc_info: ExceptionInfo, send_failed_event: bool = True, return_ok: bool = False) -> None:
         # A child that has returned a failure has released its own lock.
         if not return_ok:
-            _release_when_exited(self, "died")
-        error = getattr(exc_info.exception, "exc", exc_info.exception)
+            _release_when_exited(self)
+        error = error_in(exc_info)
         if isinstance(error, Ignore) and error.args and isinstance(event := error.args[0], Event):
             self.announce(event)
             if event.fields.get("expired"):
-                _note_revoked(self.task, Context(self.request_dict), "expired")
+                note_revoked(self.task, Context(self.request_dict), "expired")
                 _remove_marks(self.task, self)
         return super().on_failure(exc_info, send_failed_event, return_ok)
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
         if not soft:
-            _release_when_exited(self, "time_limit")
+            _release_when_exited(self)
         return super().on_timeout(soft, timeout)
 
     def terminate(self, *args: Any, **kwargs: Any) -> None:
-        _release_when_exited(self, "terminated")
+        _release_when_exited(self)
         return super().terminate(*args, **kwargs)
 
     def cancel(self, *args: Any, **kwargs: Any) -> None:
-        _release_when_exited(self, "terminated")
+        _release_when_exited(self)
         return super().cancel(*args, **kwargs)
 
 
@@ -80,40 +75,31 @@ def unnest_ours(request: Request) -> None:
         headers.unnest(message)
 
 
-def on_revoked(sender: CeleryTask, request: Context, expired: bool, **_: object) -> None:
+def on_revoked(sender: CeleryTask, request: Context, expired: bool, terminated: bool = False, **_: object) -> None:
     """A call that is revoked or expires while it waits never reaches the task, so clean up after it here."""
     if request.get(ending.ALREADY_ENDED):
         return
-    _note_revoked(sender, request, "expired" if expired else "revoked")
+    note_revoked(sender, request, "expired" if expired else "terminated" if terminated else "revoked")
     if locking_class(sender) or headers.was_deferred(request):
         _remove_marks(sender, request)
         ordering.give_up_later(sender.app, request.headers)
         canvas.end_workflow(sender.backend, request, TaskRevokedError("expired" if expired else "revoked"))
 
 
-def _note_revoked(task: CeleryTask, request: Context, reason: str) -> None:
-    if (keys := _keys(task, request)) or ENTRY in (request.headers or ()):
-        fates.note(task.app, request, "revoked", key=next(iter(keys), None), reason=reason)
-
-
-def _release_when_exited(request: LockReleasingRequest, cause: str) -> None:
+def _release_when_exited(request: LockReleasingRequest) -> None:
     """Celery may call its hooks while the child is still running the task. The lock must last until it has exited."""
     pid, task = int(request.worker_pid or 0), request.task
-    if not (pid and request.has_child) or not (keys := _keys(task, request)):
+    if not (pid and request.has_child) or not (keys := keys_of(task, request)):
         return
-    give_up, request.cause_of_death = time.monotonic() + _EXIT_TIMEOUT, request.cause_of_death or cause
-    store, holder = store_for(task.app), (str(request.id), HOST, pid)
-
-    def release(key: str, leaves_trace: bool = False, may_return: bool = True) -> None:
-        if change_lock(store, key, concurrency.release_dead_process, *holder, leaves_trace, may_return):
-            recorder.note(store, "killed", key=key, task_id=request.id, reason=request.cause_of_death)
+    give_up = time.monotonic() + _EXIT_TIMEOUT
 
     def release_if_exited() -> NativeEvent | None:
         if _has_exited(pid):
+            store, holder = store_for(task.app), (str(request.id), HOST, pid)
             for key in keys[1:]:
-                keep_trying(functools.partial(release, key))
+                change_later(store, key, concurrency.release_dead_process, *holder)
             leaves_trace = headers.leaves_trace(task, options_of(task))
-            return keep_trying(functools.partial(release, keys[0], leaves_trace, task.acks_late))
+            return change_later(store, keys[0], concurrency.release_dead_process, *holder, leaves_trace, task.acks_late)
         if time.monotonic() < give_up:
             background_jobs.schedule(release_if_exited, time.monotonic() + 0.05)
         return None
@@ -136,12 +122,5 @@ def _has_exited(pid: int) -> bool:
 
 
 def _remove_marks(task: CeleryTask, request: Request | Context) -> None:
-    for key in _keys(task, request)[:1]:
+    for key in keys_of(task, request)[:1]:
         change_later(store_for(task.app), key, marks.remove, str(request.id))
-
-
-def _keys(task: CeleryTask, request: Request | Context) -> list[str]:
-    """There are none for a plain task, or for a call whose keys cannot be made. Neither has taken a lock."""
-    with contextlib.suppress(Exception):
-        return options_of(task).needs.keys(request.args or (), request.kwargs or {}) if locking_class(task) else []
-    return []

@@ -6,7 +6,7 @@ from datetime import datetime, timezone
 from functools import partial
 from typing import Any
 
-from billiard.einfo import ExceptionInfo
+from billiard.einfo import ExceptionInfo, ExceptionWithTraceback  # type: ignore[attr-defined]
 from celery.exceptions import Ignore, Terminated
 from celery.worker import state
 from celery.worker.request import Request
@@ -19,6 +19,13 @@ from celery_dblock.tasks.wrapping import locking_class
 from celery_dblock.worker.dispatched import DispatchedMessage
 from celery_dblock.worker.intake import source
 from celery_dblock.worker.parker import Refused
+
+
+def error_in(exc_info: ExceptionInfo) -> BaseException:
+    """An error is wrapped, unless it has come from a child. A ``Retry`` has an ``exc`` too, which is its cause."""
+    error: Any = exc_info.exception
+    unwrapped: BaseException = error.exc if isinstance(error, ExceptionWithTraceback) else error
+    return unwrapped
 
 
 class WaitingRequest(Request):
@@ -72,7 +79,7 @@ class WaitingRequest(Request):
         super().on_accepted(*args, **kwargs)
 
     def on_failure(self, exc_info: ExceptionInfo, send_failed_event: bool = True, return_ok: bool = False) -> None:
-        error = getattr(exc_info.exception, "exc", exc_info.exception)
+        error = error_in(exc_info)
         answer = error.args[0] if isinstance(error, Ignore) and error.args else None
         if isinstance(answer, Park):
             state.task_ready(self)

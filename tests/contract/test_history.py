@@ -2,6 +2,7 @@
 
 import logging
 import re
+import uuid
 
 import pytest
 
@@ -47,6 +48,7 @@ def test_ten_thousand_drops_from_four_processes_are_a_handful_of_lines_that_add_
             drop(app, *(f"{number}-{batch}-{each}" for each in range(250)))
             barrier.wait()
             wait_until_written(app)
+            barrier.wait()
 
     race(4, storm)
     lines = Locks(app).history("job")
@@ -105,3 +107,14 @@ def test_a_history_that_cannot_be_written_changes_no_outcome_and_is_one_warning(
     visitor = Visitor(app)
     pages = ["/", "/locks", "/lock?key=job", "/schedules", "/history"]
     assert [visitor.open(address).status for address in pages] == [200, 200, 200, 200, 400]
+
+
+def test_history_takes_only_a_small_share_of_a_small_redis(cleanup, make_app):
+    server = cleanup.enter_context(Redis("--maxmemory", "4mb", "--maxmemory-policy", "noeviction"))
+    app = make_app(server.new_url(), dblock_timeout=60)
+    for batch in range(20):
+        for number in range(500):
+            drop(app, uuid.uuid4(), key=f"job:{batch}:{number}")
+        wait_until_written(app)
+    newest, *older = Locks(app).history(limit=10_000)
+    assert (newest.key, 50 < len(older) < 200) == ("job:19:499", True)

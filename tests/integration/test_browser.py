@@ -35,7 +35,7 @@ return [Math.min(...ratios.map((each) => Math.max(each, 1 / each))), light(behin
 def test_an_operator_looks_and_acts(project, proxy, cleanup):
     link = proxy("redis")
     source = job(lock_key="key", lock_on_conflict="defer") + job("report", base=None)
-    p = project(source, store=link.url, dblock_wait_in="store", dblock_timeout=3)
+    p = project(source, store=link.url, dblock_wait_in="store")
     server = p.start("dblock", "web", "--port", "0")
     p.start("beat", "-S", "dblock")
     browser = cleanup.enter_context(Browser())
@@ -68,6 +68,7 @@ def a_page_refreshes_and_keeps_what_is_typed_and_the_focus(p, browser, url):
         p.job.delay(TENANT, value="hunter2")
     browser.wait_for_text("1 of 1 at once 137")
     assert browser.focused_label() == KEY
+    Locks(p.app).pause(KEY)  # The calls must stay parked, however long the next steps take.
 
 
 def an_entry_is_previewed_as_it_is_typed_and_its_slots_appear(p, browser, url):

@@ -112,6 +112,7 @@ def test_under_django_staff_read_and_superusers_write(start):
         SECRET_KEY, ALLOWED_HOSTS, ROOT_URLCONF = "test", ["127.0.0.1", "testserver"], "urls"
         DATABASES = {"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": "site.sqlite"}}
         INSTALLED_APPS = ["django.contrib.auth", "django.contrib.contenttypes", "django.contrib.sessions"]
+        LOGGING = {"version": 1}
         MIDDLEWARE = [
             "django.contrib.sessions.middleware.SessionMiddleware",
             "django.middleware.common.CommonMiddleware",
@@ -132,7 +133,7 @@ def test_under_django_staff_read_and_superusers_write(start):
         urlpatterns = [path("as/<name>", sign_in), path("ops/dblock/", include("celery_dblock.web.django"))]
     """
     serve = """
-        import asyncio, os, re, sys
+        import asyncio, logging, os, re, sys
         os.environ["DJANGO_SETTINGS_MODULE"] = "settings"
         import django, shop
         from django.core.management import call_command
@@ -147,7 +148,9 @@ def test_under_django_staff_read_and_superusers_write(start):
             sent = await client.post(address, f"csrf_token={token}", "application/x-www-form-urlencoded")
             print("ASGI went to", sent["Location"], flush=True)
 
+        logger = logging.getLogger("shop.views")
         asyncio.run(under_asgi())
+        assert not logger.disabled
         call_command("runserver", sys.argv[1], "--noreload")
     """
     port = free_port()

@@ -17,7 +17,8 @@ def failing(secret):
     raise KeyError(secret)
 """
 SOURCE = (
-    job(lock_key="key", lock_on_conflict="drop", lock_ttl=3)
+    job(lock_key="key", lock_on_conflict="drop", lock_name="job")
+    + job("brief", lock_key="key", lock_on_conflict="drop", lock_name="job", lock_ttl=3)
     + job("quiet", lock_key=[], lock_on_conflict="return_none")
     + job("plain", base=None)
     + FAILING
@@ -69,7 +70,7 @@ def test_a_killed_child_a_frozen_worker_and_the_last_drop_before_a_shutdown_are_
     os.kill(p.notes("start", id=killed.id)[0]["pid"], signal.SIGKILL)
     assert lines(p, 1, task_id=killed.id) == [("killed", "died")]
 
-    overtaken = p.hold(p.job, "b")
+    overtaken = p.hold(p.brief, "b")
     p.app.control.cancel_consumer(p.name, reply=True, limit=1, timeout=60)
     frozen.signal(signal.SIGSTOP)
     other = p.worker()
@@ -85,3 +86,52 @@ def test_a_killed_child_a_frozen_worker_and_the_last_drop_before_a_shutdown_are_
     other.popen.terminate()
     other.popen.wait(60)
     assert [(line.action, line.holder) for line in Locks(p.app).history(task_id=last.id)] == [("dropped", successor.id)]
+
+
+ENDINGS = """
+from celery.exceptions import Ignore, Reject
+
+@app.task(name="ending", bind=True, shared=False)
+def ending(self, how):
+    if how == "replace":
+        return self.replace(plain.s())
+    raise Ignore if how == "ignore" else Reject(requeue=True)
+"""
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("pool", ["prefork", "gevent"])
+def test_a_slot_has_one_fate_however_its_call_ends(project, pool):
+    p = project(SOURCE + ENDINGS + job("slow", time_limit=3))
+    p.worker(pool=pool, concurrency=3)
+    calls = {
+        "retried": ("job", {"key": "a", "fail": 2}),
+        "too slow": ("slow", {"gate": "shut"}),
+        "terminated": ("job", {"key": "b", "gate": "shut"}),
+        "unknown": ("absent", {}),
+        **{how: ("ending", {"how": how}) for how in ("replace", "ignore", "reject")},
+    }
+    for name, (task, kwargs) in calls.items():
+        Schedules(p.app).save(name, task, "1d", kwargs=kwargs)
+        Schedules(p.app).run_now(name)
+    p.app.control.revoke(p.wait("start", key="b")[0]["id"], terminate=True)
+    fates = {
+        "too slow": [("failed", "TimeLimitExceeded"), ("killed", "time_limit")],
+        "terminated": [("killed", "terminated"), ("revoked", "terminated")],
+        "unknown": [("failed", "NotRegistered")],
+        "replace": [("ignored", "replaced")],
+        "ignore": [("ignored", None)],
+        "reject": [("failed", "Reject")],
+        "retried": [("succeeded", None)],
+    }
+    by_hand = [("saved", None), ("run", None), ("sent", "manual")]
+    for name, fate in fates.items():
+        wait_for(lambda name=name, fate=fate: set(fate) <= set(lines(p, 1, entry=name)), f"the fate of {name}")
+    assert {name: lines(p, 1, entry=name) for name in fates} == {name: sorted(fates[name] + by_hand) for name in fates}
+
+
+def test_a_worker_that_has_none_of_our_settings_records_the_fate_of_a_manual_run(project):
+    p = project(job("plain", base=None), store=None)
+    p.worker()
+    Schedules(p.app).save("entry", "plain", "1d")
+    assert ("succeeded", None) in lines(p, 3, task_id=Schedules(p.app).run_now("entry").id)

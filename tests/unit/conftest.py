@@ -1,5 +1,6 @@
 import pytest
 
+from celery_dblock.history import recorder
 from tests.support.servers import Servers
 
 
@@ -13,3 +14,10 @@ class NoServers(Servers):
 def servers():
     with NoServers() as servers:
         yield servers
+
+
+@pytest.fixture(autouse=True)
+def _history_is_written_only_on_demand(monkeypatch):
+    """A write in the background would land between any two steps of a test, depending on the machine's speed."""
+    monkeypatch.setattr(recorder, "_SHORTEST_REST", 3600)
+    monkeypatch.setattr(recorder, "_TIME_TO_FLUSH", 60)

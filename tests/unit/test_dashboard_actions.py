@@ -3,7 +3,7 @@
 from datetime import datetime
 
 import pytest
-from celery.schedules import solar
+from celery.schedules import crontab, solar
 from celery.signals import before_task_publish
 
 from celery_dblock import LockBusy, Locks, Schedules, lock
@@ -48,6 +48,7 @@ def test_a_name_is_paused_and_is_resumed_from_the_page_of_one_of_its_keys(app, v
     assert "Paused plan:*." in visitor.press("Pause", duration=" 10 Minutes ").text
     assert "Paused plan:*." not in visitor.open("/lock", key="plan:acme").text
     assert refusal(app, "plan:acme") == "paused"
+    visitor.follow("Resume…")
     visitor.press("Resume")
     assert refusal(app, "plan:acme") is None
 
@@ -63,7 +64,7 @@ def test_limits_are_overridden_and_cleared(app, visitor):
     visitor.open("/lock/override", key="a")
     assert "override concurrency 0, rate 5/60s" in visitor.press("Override", concurrency=" 0 ", rate="5 per Min").text
     assert refusal(app, "a") == "held"
-    assert "This replaces the override concurrency 0" in visitor.follow("Override…").text
+    assert "This replaces its override" in visitor.follow("Override…").text
     visitor.follow("Cancel")
     visitor.press("Clear")
     assert refusal(app, "a") is None
@@ -185,3 +186,78 @@ def test_a_run_and_a_backfill_send_nothing_until_they_are_confirmed(app, visitor
     assert "One call of job will be sent" in visitor.follow("Run now…").text
     assert len(published) == 3
     assert visitor.press("Run").text.count(f"Sent nightly as {published[3]['id']}.") == 1
+
+
+@pytest.mark.parametrize("address", ["/entry/run", "/entry/backfill"])
+def test_a_form_that_is_submitted_twice_sends_its_calls_once(app, visitor, published, address):
+    Schedules(app).save("nightly", "job", "@daily")
+    visitor.open(address, name="nightly")
+    if "backfill" in address:
+        visitor.press("Backfill", **{"from": "2020-01-01", "to": "2020-01-02"})
+    question, [button] = visitor.page, visitor.page.buttons
+    visitor.press(button)
+    visitor.page = question
+    assert "has been submitted before" in visitor.press(button).text
+    assert len(published) == 1
+
+
+def test_resuming_a_name_first_says_which_other_pauses_that_ends(app, visitor):
+    for key in ("plan:*", "plan:unpaid", "planet"):
+        Locks(app).pause(key)
+    assert "plan:unpaid is paused" in visitor.open("/lock", key="plan:*").text
+    assert "Resume" not in visitor.open("/lock", key="plan:acme").buttons
+    assert "ends the pauses of plan:*, plan:unpaid." in visitor.follow("Resume…").text
+    visitor.press("Resume")
+    assert [refusal(app, key) for key in ("plan:unpaid", "planet")] == [None, "paused"]
+
+
+@pytest.mark.parametrize("address", ["/lock/pause", "/lock/override"])
+def test_a_form_warns_of_a_key_that_would_steer_nothing(app, visitor, address):
+    assert refusal(app, 'plan:"42"', interval="1h") is None
+    texts = [visitor.open(address, key=key).text for key in ("plan", "plan:42", "other:*", "plan:*", 'plan:"42"')]
+    assert ['leaves out this name\'s keys, such as plan:"42"' in text for text in texts] == [True] + [False] * 4
+    assert ["Nothing has used" in text for text in texts] == [False, True, True, False, False]
+
+
+def test_a_form_says_which_pause_or_override_it_replaces_and_starts_from_its_own(app, visitor):
+    Locks(app).pause("plan:*")
+    Locks(app).override("plan:*", concurrency=0, rate="5/m", interval="30d")
+    assert "This replaces its pause" in visitor.open("/lock/pause", key="plan:*").text
+    assert "This replaces" not in visitor.open("/lock/pause", key="plan:a").text
+    assert "For this key, it beats the override of plan:*" in visitor.open("/lock/override", key="plan:a").text
+    assert visitor.page.fields["rate"] == ""
+    assert visitor.open("/lock/override", key="plan:*").fields["concurrency"] == "0"
+    assert "concurrency 3, rate 5/60s, interval 2592000s" in visitor.press("Override", concurrency="3").text
+
+
+def test_an_edit_does_not_silently_undo_a_change_that_was_made_meanwhile(app, visitor):
+    Schedules(app).save("a", "job", "1h", args=[1])
+    visitor.open("/entry/edit", name="a")
+    Schedules(app).save("a", "job", "1h", args=[2])
+    visitor.press("Preview", queue="mail")
+    assert "has been changed since you opened this form" in visitor.press("Save").text
+    assert definition(app, "a").args == [2]
+    visitor.press("Save")
+    assert (definition(app, "a").args, definition(app, "a").options) == ([1], {"queue": "mail"})
+
+
+@pytest.mark.parametrize("schedule", [crontab(0, 9, "mon", "1-7"), "2090-02-01 09:00"])
+def test_an_edit_of_the_zone_keeps_the_time_of_day(app, visitor, schedule):
+    Schedules(app).save("a", "job", schedule, args=["Müller"], timezone="Europe/Paris")
+    assert visitor.open("/entry/edit", name="a").fields["args"] == '["Müller"]'
+    assert "09:00:00 JST" in visitor.press("Save", timezone="Asia/Tokyo").text.partition("Next runs")[2]
+
+
+def test_a_time_that_the_clocks_repeat_survives_an_edit(app, visitor):
+    Schedules(app).save("a", "job", "2036-10-26T02:30+01:00", timezone="Europe/Paris")
+    visitor.open("/entry/edit", name="a")
+    assert "02:30:00 CET" in visitor.press("Save").text
+
+
+def test_removing_says_what_goes_on_if_the_code_has_an_entry_of_that_name(app, visitor):
+    Schedules(app).save("both", "job", "1h")
+    app.conf.beat_schedule = {name: {"task": "job", "schedule": 60} for name in ("both", "coded")}
+    assert "The store has an entry of this name too" in visitor.open("/entry", name="both").text
+    assert "No further slot" not in visitor.follow("Remove…").text
+    assert "goes on running" in visitor.page.text
+    assert [visitor.open("/entry/remove", name=name).buttons for name in ("coded", "absent")] == [{}, {}]

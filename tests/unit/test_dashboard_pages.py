@@ -204,10 +204,13 @@ def test_a_bad_address_gets_a_message(visitor, address):
     assert re.search("lacks its|not valid|does not exist", page.text)
 
 
-def test_an_outage_is_a_message_without_the_password_and_a_form_keeps_its_input(make_app):
+def test_an_outage_is_a_message_without_the_password_and_a_form_keeps_its_input(make_app, app):
     visitor = Visitor(make_app(f"redis://:hunter2@127.0.0.1:{free_port()}", dblock_timeout=0.2))
     pages = [visitor.open(address) for address in PAGES]
-    visitor.open("/lock/pause", key="a")
+    visitor.open("/entry/new")
+    # This form needs the store to be shown, so it comes from before the outage.
+    token, visitor.page = visitor.page.fields["csrf_token"], Visitor(app).open("/lock/pause", key="a")
+    visitor.page.fields["csrf_token"] = token
     pages.append(visitor.press("Pause", duration="7m"))
     visitor.open("/entry/new")
     pages.append(visitor.press("Save", name="a", task="job", schedule="1h"))
@@ -220,3 +223,12 @@ def test_an_outage_is_a_message_without_the_password_and_a_form_keeps_its_input(
 def test_times_are_also_told_from_now(seconds, words, time_machine):
     time_machine.move_to(now := datetime(2030, 1, 1, tzinfo=timezone.utc), tick=False)
     assert formats.from_now(now + timedelta(seconds=seconds)) == words
+
+
+@pytest.mark.parametrize("typed", ["müller", "MÜLLER 😀", "plan:Müller", 'plan:"M\\u00fc', "plan:*"])
+def test_a_key_is_found_by_the_value_that_it_was_made_from(app, visitor, typed):
+    with lock(Limit("plan", key="tenant", interval="1h"), app=app, arguments={"tenant": "Müller 😀"}):
+        use(app, "other")
+    assert len(labels_of_links(visitor.open("/locks", q=typed), "/lock?key=plan:%22M")) == 1
+    assert "No key in use" not in visitor.page.text
+    assert "other" not in visitor.page.text

@@ -1,12 +1,24 @@
 """What history records, how it merges storms, and how it is searched."""
 
+import itertools
 from datetime import timedelta
 
 import pytest
 
-from celery_dblock import ConfigurationError, LockBusy, Locks, Schedules, SingletonTask, ThrottledTask, lock
+from celery_dblock import (
+    ConfigurationError,
+    LockBusy,
+    Locks,
+    Schedules,
+    SingletonTask,
+    StoreUnavailable,
+    ThrottledTask,
+    lock,
+)
+from celery_dblock.control.slots import latest_fates
 from celery_dblock.history import batch, recorder
-from celery_dblock.history.model import Category
+from celery_dblock.history.layout import Layout
+from celery_dblock.history.model import Category, Event
 from celery_dblock.stores.connect import store_for
 from celery_dblock.util import jitter
 from celery_dblock.util.units import DAY, HOUR, to_datetime
@@ -94,7 +106,8 @@ def test_a_process_keeps_only_so_many_events_but_goes_on_counting_a_storm(app, d
     for number in range(50):
         drop(app, key=f"key{number}")
     drop(app, 90)
-    assert [line.count for line in Locks(app).history()] == [1] * 10 + [100]
+    recorder.note(store_for(app), "lost", key="job", count=7)
+    assert [line.count for line in Locks(app).history()] == [7, *[1] * 10, 100]
 
 
 def test_it_is_bounded_for_a_key_and_in_all_and_a_flood_pushes_out_no_other_kind(app, dblock, monkeypatch):
@@ -205,3 +218,37 @@ def test_a_damaged_line_and_one_of_a_later_release_do_not_stop_a_search(app, dbl
     collections.replace(later, later._replace(body=later.body.replace("held", "new")[:-1] + ',"more"]'))
     assert [(line.task_id, line.reason) for line in Locks(app).history()] == [("id1", "new")]
     assert "new" in run(app, "history").stdout
+
+
+def test_a_storm_whose_reply_is_lost_is_not_counted_twice_although_others_add_to_it_meanwhile(app, dblock, monkeypatch):
+    layout = Layout(store_for(app).collections, DAY)
+    real_replace, serials = layout.collections.replace, itertools.count()
+
+    def batch_of(writer):
+        made = batch.Batch()
+        for _ in range(5):
+            serial = f"{next(serials):06x}{writer:06x}"
+            made.add(Event(Category.REFUSED, store_for(app).read("")[1], serial, "dropped", "job", reason="held"))
+        return made
+
+    def lose_the_reply(*items):
+        real_replace(*items)
+        raise StoreUnavailable("no answer")
+
+    batch_of(0).write(layout)
+    with monkeypatch.context() as patch, pytest.raises(StoreUnavailable):
+        patch.setattr(layout.collections, "replace", lose_the_reply)
+        (doubted := batch_of(1)).write(layout)
+    for number in range(200):
+        batch_of(2 + number % 50).write(layout)
+    before = Locks(app).history()
+    doubted.write(layout)
+    assert [line.count for line in (*before, *Locks(app).history())] == [5 * 202] * 2
+
+
+def test_a_backfill_does_not_hide_the_latest_slots(app, dblock):
+    now = store_for(app).read("")[1]
+    for action, hours in [("failed", range(5, 0, -1)), ("succeeded", range(200, 100, -1))]:
+        for ago in hours:
+            recorder.note(store_for(app), action, entry="e", slot=now - ago * HOUR)
+    assert [line.action for line in latest_fates(app, "e", 6)] == ["succeeded", *["failed"] * 5]

@@ -122,16 +122,22 @@ class RedisConnection(RedisItems, Connection):
     def warnings(self) -> list[str]:
         # While Redis has the script, nothing else uses EVAL. A user who may not run it would fail only after a restart.
         self._client.execute(self.deadline, "EVAL", _SCRIPT.source, 1, self._prefix, b"")
-        try:
-            memory = self._client.memory(self.deadline)
-        except redis.exceptions.ResponseError:
-            return []  # This user may not run INFO.
+        memory = self._memory()
         if not int(memory.get("maxmemory", 0)) or (policy := memory.get("maxmemory_policy")) == "noeviction":
             return []
         return [f"Redis evicts keys when it is full ({policy}), live locks too: set maxmemory-policy to noeviction"]
 
+    def memory_limit(self) -> int | None:
+        return int(self._memory().get("maxmemory", 0)) or None
+
     def close(self) -> None:
         self._client.close()
+
+    def _memory(self) -> Mapping[str, Any]:
+        try:
+            return self._client.memory(self.deadline)
+        except redis.exceptions.ResponseError:
+            return {}  # This user may not run INFO.
 
     def _run_script(self, key: bytes, argument: bytes, guard: Guard | None = None) -> Any:
         if guard and isinstance(self._client, ClusterClient):

@@ -90,6 +90,14 @@ function keepPreviewing(form) {
   });
 }
 
+// A long action shows that it is under way, and a second click does not cut its answer off.
+addEventListener("submit", (event) => {
+  if (event.target.method !== "post") return;
+  if (event.target.ariaBusy) event.preventDefault();
+  event.target.ariaBusy = "true";
+});
+addEventListener("pageshow", () => [...document.forms].forEach((form) => (form.ariaBusy = null)));
+
 const parts = [...document.querySelectorAll("[data-live]")];
 if (parts.length) keepRefreshing(parts);
 document.querySelectorAll("form.previewed").forEach(keepPreviewing);
