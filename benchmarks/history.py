@@ -84,7 +84,7 @@ def costs(servers):
 
 
 def fill(app):
-    """Write as many lines of each kind as are kept. They are about 1,000 keys, and the first 100 entries of the list."""
+    """Write as many lines of each kind as are kept. They are about 1,000 keys and the first 100 entries."""
     store, names = store_for(app), sorted(f"report-{number}" for number in range(100_000))[:100]
     for category in Category:
         for number in range(category.in_all):
