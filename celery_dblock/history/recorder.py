@@ -137,12 +137,13 @@ class _Recorder:
                 self._share = self._share or trimming.share_that_fits(store.memory_limit())
                 self._write_batches(Layout(store.optional_collections, store.settings.history, self._share))
         except DblockError as error:
-            problem = f"Cannot write history to {store.backend.label}: {error}"
+            level, problem = logging.WARNING, f"Cannot write history to {store.backend.label}: {error}"
             if isinstance(error, CollectionsDenied):
                 self._collecting = self._unwritten = None
                 self._denied_until = time.monotonic() + _AFTER_DENIAL
-                problem = f"{error}, or set dblock_history = False"
-            logs.log_trouble("history", logging.WARNING, "history_failed", problem)
+                # History is on by default, so this is no warning for those who have kept the first release's rights.
+                level, problem = logging.INFO, f"{error}, or set dblock_history = False"
+            logs.log_trouble("history", level, "history_failed", problem)
             return not isinstance(error, StoreUnavailable)
         finally:
             self._writing.release()

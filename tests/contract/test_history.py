@@ -94,15 +94,16 @@ def test_what_happens_in_an_outage_is_written_after_it_and_history_declares_no_o
     assert failures == []
 
 
-def test_a_history_that_cannot_be_written_changes_no_outcome_and_is_one_warning(cleanup, make_app, caplog):
+def test_a_history_that_cannot_be_written_changes_no_outcome_and_is_logged_once(cleanup, make_app, caplog):
+    caplog.set_level(logging.INFO, "celery_dblock")
     app = make_app(url_with_rights([cleanup.enter_context(Redis())], RIGHTS), dblock_timeout=60)
     task = as_task(app, lambda: "ran", name="job", base=SingletonTask, lock_interval="1h")
     assert task.apply().state == "SUCCESS"
     for _ in range(3):
         assert task.apply().state == "REVOKED"
         wait_until_written(app)
-    [warning] = [record for record in caplog.records if record.levelno >= logging.WARNING]
-    assert re.search("grant its user ZADD.*, or set dblock_history = False", warning.message)
+    [logged] = [record for record in caplog.records if vars(record).get("action") == "history_failed"]
+    assert re.search("grant its user ZADD.*, or set dblock_history = False", logged.message)
     assert "grant its user ZADD" in failure(app, "history")
     visitor = Visitor(app)
     pages = ["/", "/locks", "/lock?key=job", "/schedules", "/history"]
