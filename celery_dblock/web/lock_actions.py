@@ -156,11 +156,15 @@ def _of_release(key: str, is_reset: bool) -> Effects:
     ]
     sentences.append("The lock, its queued marks and the places of ordered calls that have not arrived will be freed.")
     if is_reset:
-        sentences.append("Its interval, its rate and that its work is done will be forgotten, so that may run again.")
+        sentences.append(
+            "Its interval, its rate and any success will be forgotten, so work that is done may run again."
+        )
     return Effects([*sentences, "No task is stopped, and no parked call is removed."])
 
 
 def _of_parked_calls(key: str | None, fate: str) -> Effects:
     if count := upkeep.count_parked(celery_app(), key):
-        return Effects([f"{counted(count, 'parked call')} {fate}", "So will any that are parked before you confirm."])
+        return Effects(
+            [f"{counted(count, 'parked call')} {fate}", "This also covers any call that is parked before you confirm."]
+        )
     return Effects(["No call is parked."], has_any=False)
