@@ -7,7 +7,6 @@ from datetime import timezone
 
 import click
 from celery import Celery
-from kombu.exceptions import OperationalError
 
 from celery_dblock.cli import dblock
 from celery_dblock.cli.output import clock, json_option, print_json, print_json_array, print_table, say
@@ -16,6 +15,8 @@ from celery_dblock.control.entries import Entries, EntryStatus, load_tasks, unkn
 from celery_dblock.control.health import examine
 from celery_dblock.control.schedules import Schedules, send_slots, slots_to_backfill
 from celery_dblock.settings import checked
+from celery_dblock.util.broker import SENDING_ERRORS
+from celery_dblock.util.text import sentence
 from celery_dblock.util.times import parse_time
 from celery_dblock.util.units import brief, to_datetime
 
@@ -161,7 +162,7 @@ def health(app: Celery, as_json: bool) -> None:
     else:
         verdict = f"All is well. {len(found.beats)} beat(s) are alive"
         for line in [*(found.problems or [verdict]), *found.notes]:
-            say(line if line.endswith((".", "?")) else f"{line}.")
+            say(sentence(line))
     if found.problems:
         raise click.exceptions.Exit(1)
 
@@ -170,8 +171,7 @@ def health(app: Celery, as_json: bool) -> None:
 def _broker() -> Iterator[None]:
     try:
         yield
-    except (OperationalError, OSError, RuntimeError) as error:
-        # The last is what Celery's Redis result backend raises.
+    except SENDING_ERRORS as error:
         cause = " ".join(str(error.__cause__ or error).split())
         raise click.ClickException(
             f"The broker or the result backend is unavailable, so nothing is sent: {cause}"

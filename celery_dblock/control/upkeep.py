@@ -1,12 +1,12 @@
 """What an operator does with locks beyond `Locks`: count their calls, free them, and look after their store."""
 
 import itertools
-import os
 
 from celery import Celery
 
 from celery_dblock.control.explaining import explain
 from celery_dblock.control.locks import Locks
+from celery_dblock.locks.acquisition import random_id
 from celery_dblock.policy.steering import EVERY_KEY
 from celery_dblock.stores import pruning
 from celery_dblock.stores.connect import store_for
@@ -32,7 +32,7 @@ def reach_of(app: Celery, pattern: str) -> tuple[list[str], bool]:
 
 def is_first_use(app: Celery, token: str) -> bool:
     """Use a token up for a day, so that only one of all the processes that are given it acts on it."""
-    mine = os.urandom(8).hex()
+    mine = random_id()
 
     def rule(data: Data, now: int) -> tuple[bool, Data | None, int]:
         return (data["by"] == mine, None, 0) if data else (True, {"by": mine}, now + DAY)

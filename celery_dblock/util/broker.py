@@ -10,8 +10,12 @@ from typing import Any
 
 from celery import Celery
 from kombu import Connection, pools
+from kombu.exceptions import OperationalError
 
 CONFIRM_TIMEOUT = 10.0
+
+SENDING_ERRORS = (OperationalError, OSError, RuntimeError)
+"""What sending a call raises if the broker or the result backend is down. The last is from Celery's Redis backend."""
 
 
 class Unconfirmed(Exception):

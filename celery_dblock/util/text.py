@@ -21,6 +21,11 @@ def shorten(key: str) -> str:
     return f"{encoded[: _LONGEST_KEY - 40].decode('utf-8', 'ignore')}...#{digest(key)}"
 
 
+def sentence(text: str) -> str:
+    """Errors have no full stop. Their first letter stays as it is, since it may belong to a key."""
+    return text if text.endswith((".", "?")) else f"{text}."
+
+
 def printable(text: str) -> str:
     """Escape control characters, so that the text cannot forge a log line or control a terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 
 from flask import Response, redirect, render_template, request
 from flask.typing import ResponseReturnValue
-from kombu.exceptions import OperationalError
 
 from celery_dblock.control.history import acting
 from celery_dblock.errors import DblockError, StoreUnavailable
+from celery_dblock.util.broker import SENDING_ERRORS
 from celery_dblock.web.context import leave_notice
 from celery_dblock.web.failures import status_for
+
+GET_AND_POST = ["GET", "POST"]
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,12 @@ def handle(
     try:
         return perform(act, then or form.back)
     except DblockError as error:
-        # This page needs no store, so the input is kept in an outage too.
-        return render_template("action.html", form=form, problem=problem_of(error)), status_for(error)
+        return rejected(form, error)
+
+
+def rejected(form: Form, error: DblockError) -> tuple[str, int]:
+    """This page needs no store, so the input is kept in an outage too."""
+    return render_template("action.html", form=form, problem=problem_of(error)), status_for(error)
 
 
 def perform(act: Callable[[], str], then: str) -> Response:
@@ -73,6 +79,5 @@ def reaching_the_broker() -> Iterator[None]:
     """The cause is left out, since nobody has promised that it has no password in it."""
     try:
         yield
-    except (OperationalError, OSError, RuntimeError) as error:
-        # The last is what Celery's Redis result backend raises.
+    except SENDING_ERRORS as error:
         raise DblockError(f"The broker or the result backend is unavailable ({type(error).__name__})") from None

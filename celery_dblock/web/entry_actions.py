@@ -12,7 +12,17 @@ from celery_dblock.control.entries import Entries, EntryStatus, unknown
 from celery_dblock.control.schedules import Schedules, send_slots, slots_to_backfill
 from celery_dblock.errors import ConfigurationError, DblockError
 from celery_dblock.util.units import to_datetime
-from celery_dblock.web.actions import Effects, Form, handle, perform, problem_of, reaching_the_broker, typed
+from celery_dblock.web.actions import (
+    GET_AND_POST,
+    Effects,
+    Form,
+    handle,
+    perform,
+    problem_of,
+    reaching_the_broker,
+    rejected,
+    typed,
+)
 from celery_dblock.web.context import celery_app, link, required
 from celery_dblock.web.failures import status_for
 from celery_dblock.web.formats import clock, counted
@@ -20,17 +30,16 @@ from celery_dblock.web.pages import NEXT_RUNS
 
 blueprint = Blueprint("entries", __name__)
 
-_BOTH = ["GET", "POST"]
 _NOT_AGAIN = "That form has been submitted before, so nothing more is sent. History shows what it has done."
 _TERMS = "waits for a busy lock, and neither obeys nor uses up lock_interval."
 
 
-@blueprint.route("/entry/new", methods=_BOTH)
+@blueprint.route("/entry/new", methods=GET_AND_POST)
 def new() -> ResponseReturnValue:
     return _edit(_as_typed(typed("name") or "", is_new=True))
 
 
-@blueprint.route("/entry/edit", methods=_BOTH)
+@blueprint.route("/entry/edit", methods=GET_AND_POST)
 def edit() -> ResponseReturnValue:
     name = required("name")
     return _edit(_as_typed(name, is_new=False) if request.method == "POST" else drafts.of_entry(celery_app(), name))
@@ -57,7 +66,7 @@ def resume() -> ResponseReturnValue:
     return handle(_form("Resume", name), act)
 
 
-@blueprint.route("/entry/remove", methods=_BOTH)
+@blueprint.route("/entry/remove", methods=GET_AND_POST)
 def remove() -> ResponseReturnValue:
     name = required("name")
 
@@ -78,7 +87,7 @@ def remove() -> ResponseReturnValue:
     return handle(_form("Remove", name, is_destructive=True), act, effects, link("pages.schedules"))
 
 
-@blueprint.route("/entry/run", methods=_BOTH)
+@blueprint.route("/entry/run", methods=GET_AND_POST)
 def run() -> ResponseReturnValue:
     name = required("name")
 
@@ -94,7 +103,7 @@ def run() -> ResponseReturnValue:
     return handle(_form("Run", name), act, effects)
 
 
-@blueprint.route("/entry/backfill", methods=_BOTH)
+@blueprint.route("/entry/backfill", methods=GET_AND_POST)
 def backfill() -> ResponseReturnValue:
     """The first POST gives the range, and is answered with what that would send. The second confirms it."""
     name, given = required("name"), (typed("from") or "", typed("to") or "")
@@ -115,8 +124,7 @@ def backfill() -> ResponseReturnValue:
             return perform(act, form.back)
         return render_template("action.html", form=form, effects=_of_backfill(name, *given))
     except DblockError as error:
-        page = render_template("action.html", form=_form("Backfill", name, "range"), problem=problem_of(error))
-        return page, status_for(error)
+        return rejected(_form("Backfill", name, "range"), error)
 
 
 def _is_repeated() -> bool:

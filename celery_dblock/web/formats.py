@@ -7,7 +7,7 @@ from markupsafe import Markup, escape
 
 from celery_dblock.control.history import why
 from celery_dblock.telemetry.logs import REASONS
-from celery_dblock.util.text import printable
+from celery_dblock.util.text import printable, sentence
 from celery_dblock.util.units import DAY, HOUR, MINUTE, SECOND, spell_duration
 
 
@@ -44,8 +44,3 @@ def from_now(moment: datetime) -> str:
 
 def counted(count: int, one: str, several: str | None = None) -> str:
     return f"{count:,} {one if count == 1 else several or f'{one}s'}"
-
-
-def sentence(text: str) -> str:
-    """Errors have no full stop. Their first letter stays as it is, since it may belong to a key."""
-    return text if text.endswith((".", "?")) else f"{text}."

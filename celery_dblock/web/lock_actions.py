@@ -8,17 +8,16 @@ from flask.typing import ResponseReturnValue
 from celery_dblock.control import explaining, steering, upkeep
 from celery_dblock.control.locks import Locks
 from celery_dblock.control.steering import PauseStatus
-from celery_dblock.web.actions import Effects, Form, handle, reaching_the_broker, typed
+from celery_dblock.web.actions import GET_AND_POST, Effects, Form, handle, reaching_the_broker, typed
 from celery_dblock.web.context import celery_app, link, required
 from celery_dblock.web.formats import counted
 
 blueprint = Blueprint("locks", __name__)
 
-_BOTH = ["GET", "POST"]
 _EXAMPLES = 20
 
 
-@blueprint.route("/lock/pause", methods=_BOTH)
+@blueprint.route("/lock/pause", methods=GET_AND_POST)
 def pause() -> ResponseReturnValue:
     key = required("key")
 
@@ -34,7 +33,7 @@ def pause() -> ResponseReturnValue:
     return handle(_form("Pause", key, "pause"), act, effects)
 
 
-@blueprint.route("/lock/resume", methods=_BOTH)
+@blueprint.route("/lock/resume", methods=GET_AND_POST)
 def resume() -> ResponseReturnValue:
     key = required("key")
 
@@ -52,7 +51,7 @@ def resume() -> ResponseReturnValue:
     return handle(_form("Resume", key), act, effects)
 
 
-@blueprint.route("/lock/override", methods=_BOTH)
+@blueprint.route("/lock/override", methods=GET_AND_POST)
 def override() -> ResponseReturnValue:
     key = required("key")
 
@@ -87,8 +86,8 @@ def clear_override() -> ResponseReturnValue:
     return handle(_form("Clear the override of", key), act)
 
 
-@blueprint.route("/lock/release", methods=_BOTH, defaults={"is_reset": False})
-@blueprint.route("/lock/reset", methods=_BOTH, defaults={"is_reset": True}, endpoint="reset")
+@blueprint.route("/lock/release", methods=GET_AND_POST, defaults={"is_reset": False})
+@blueprint.route("/lock/reset", methods=GET_AND_POST, defaults={"is_reset": True}, endpoint="reset")
 def release(is_reset: bool) -> ResponseReturnValue:
     key = required("key")
 
@@ -102,7 +101,7 @@ def release(is_reset: bool) -> ResponseReturnValue:
     )
 
 
-@blueprint.route("/lock/purge", methods=_BOTH)
+@blueprint.route("/lock/purge", methods=GET_AND_POST)
 def purge() -> ResponseReturnValue:
     key = required("key")
 
@@ -114,13 +113,13 @@ def purge() -> ResponseReturnValue:
     return handle(_form("Purge", key, is_destructive=True), act, lambda: _of_parked_calls(key, fate))
 
 
-@blueprint.route("/lock/requeue", methods=_BOTH)
+@blueprint.route("/lock/requeue", methods=GET_AND_POST)
 def requeue() -> ResponseReturnValue:
     key = required("key")
     return _requeue(key, _form("Requeue", key, is_destructive=True))
 
 
-@blueprint.route("/requeue-all", methods=_BOTH)
+@blueprint.route("/requeue-all", methods=GET_AND_POST)
 def requeue_all() -> ResponseReturnValue:
     return _requeue(None, Form("Requeue", "all parked calls", link("pages.overview"), is_destructive=True))
 

@@ -69,18 +69,19 @@ def entry() -> tuple[str, int]:
         outlook = entries.outlook(*found, count=NEXT_RUNS) if (found := entries.find(name)) else None
     except ConfigurationError as error:
         problem = str(error)
+    is_stored, is_own = entries.stored.has(name), entries.own.has(name)
     page = render_template(
         "entry.html",
         name=name,
         outlook=outlook,
         problem=problem,
-        is_stored=entries.stored.has(name),
-        is_own=entries.own.has(name),
+        is_stored=is_stored,
+        is_own=is_own,
         fates=slots.latest_fates(app, name, _LONG_STRIP),
         lines=list(islice(history.latest(app, _LATEST_LINES, entry=name), _LATEST_LINES)),
         kept_for=history.kept_for(app),
     )
-    return page, 200 if entries.source_of(name) else 404
+    return page, 200 if is_stored or is_own else 404
 
 
 @blueprint.get("/history", endpoint="history")
