@@ -13,12 +13,10 @@ from celery_dblock.beat.stored import reminders
 from celery_dblock.beat.stored.agenda import NAME_IS_TAKEN
 from celery_dblock.beat.stored.reminders import Reminder
 from celery_dblock.control.entries import CELERYS_OWN_ENTRY, Entries
-from celery_dblock.errors import StoreUnavailable
 from celery_dblock.stores import presence
-from celery_dblock.stores.items import CollectionsDenied
 from celery_dblock.util.units import MINUTE, SECOND, spell_duration, to_datetime
 from celery_dblock.waiting import census
-from celery_dblock.waiting.calls import Calls
+from celery_dblock.waiting.calls import STORE_ERRORS, Calls
 from celery_dblock.waiting.census import Backlog
 from celery_dblock.waiting.choice import broker_name
 from celery_dblock.waiting.model import route_of, whole_broker
@@ -52,7 +50,7 @@ def examine(app: Celery, backlogs: Iterable[Backlog] | None = None) -> Health:
         health.problems += _overdue_slots(entries)
         calls = Calls(entries.store)
         _examine_lanes(app, calls, census.of_prefix(calls, "") if backlogs is None else backlogs, health)
-    except (StoreUnavailable, CollectionsDenied) as error:
+    except STORE_ERRORS as error:
         health.problems.append(str(error))
     health.problems += entries.problems.values()
     return health

@@ -8,15 +8,13 @@ from typing import Any
 
 from kombu import Message
 
-from celery_dblock.errors import StoreUnavailable
-from celery_dblock.stores.items import CollectionsDenied
 from celery_dblock.tasks import ending, headers
 from celery_dblock.tasks.delivery import Delivery, Stay
 from celery_dblock.tasks.ordering import Place
 from celery_dblock.util import jitter
 from celery_dblock.util.threads import heartbeat
 from celery_dblock.util.units import SECOND
-from celery_dblock.waiting.calls import Calls
+from celery_dblock.waiting.calls import STORE_ERRORS, Calls
 from celery_dblock.waiting.messages import RawMessage
 from celery_dblock.waiting.model import Call, State
 
@@ -112,7 +110,7 @@ class DispatchedMessage(Message):
     def _renew(self) -> None:
         """The lease begins when the task's process takes the call. Until then there is only an offer, which lapses."""
         is_taken = has_failed = True
-        with contextlib.suppress(StoreUnavailable, CollectionsDenied):
+        with contextlib.suppress(*STORE_ERRORS):
             found = self._calls.find(self.call.lane, self.call.place)
             is_taken = found is not None and found.state is State.TAKEN and found.owner == self.call.owner
             if found and is_taken:

@@ -25,7 +25,7 @@ from celery_dblock.tasks.options import limits_of
 from celery_dblock.telemetry import logs
 from celery_dblock.util.threads import dispatching
 from celery_dblock.util.units import SECOND
-from celery_dblock.waiting.calls import Calls
+from celery_dblock.waiting.calls import STORE_ERRORS, Calls
 from celery_dblock.waiting.choice import broker_name
 from celery_dblock.waiting.model import Call, Lane, route_of, whole_broker
 from celery_dblock.waiting.review import digest_of, review
@@ -218,7 +218,7 @@ class Dispatcher:
             at, chore = self._chores.popleft()
             try:
                 chore() if at <= time.monotonic() else self._chores.append((at, chore))
-            except (StoreUnavailable, CollectionsDenied):
+            except STORE_ERRORS:
                 self._chores.append((time.monotonic() + _AFTER_FAILURE, chore))
 
     def _sweep_if_due(self) -> None:
@@ -266,7 +266,7 @@ class Dispatcher:
         due = self._due.pop(lane)
         try:
             outlook = review(self._calls, lane, self, list(due.rung.values()), self._alarms.pop(lane, None))
-        except (StoreUnavailable, CollectionsDenied):
+        except STORE_ERRORS:
             due.with_room = due.anyway = time.monotonic() + _AFTER_FAILURE
             self._due[lane] = due
             return
