@@ -12,7 +12,7 @@ from celery_dblock.tasks import ending, headers
 from celery_dblock.tasks.delivery import Delivery, Stay
 from celery_dblock.tasks.ordering import Place
 from celery_dblock.util import jitter
-from celery_dblock.util.threads import heartbeat
+from celery_dblock.util.threads import Job, heartbeat
 from celery_dblock.util.units import SECOND
 from celery_dblock.waiting.calls import STORE_ERRORS, Calls
 from celery_dblock.waiting.messages import RawMessage
@@ -32,7 +32,7 @@ class DispatchedMessage(Message):
         call: Call,
         raw: RawMessage,
         accept: set[str] | None,
-        on_settled: Callable[["DispatchedMessage", Callable[[], object]], None],
+        on_settled: Callable[["DispatchedMessage", Job], None],
     ) -> None:
         own = {headers.NOTES: json.dumps(call.notes or {})}
         own |= {headers.PLACE: Place(call.lane, call.place).header} if call.lane.is_ordered else {}
@@ -63,8 +63,7 @@ class DispatchedMessage(Message):
         """The run was stopped, and nothing has been said of its message. Do as the end of its lease would."""
 
         def recover() -> None:
-            found = self._calls.find(self.call.lane, self.call.place)
-            if found and found.owner == self.call.owner and found.state is State.TAKEN and not found.returns:
+            if (taken := self._find_taken()) and not taken.returns:
                 self._finish()
             else:
                 self._hand_back(is_redelivered=True)
@@ -88,11 +87,16 @@ class DispatchedMessage(Message):
     def reject_log_error(self, logger: object, errors: object, requeue: bool = False) -> None:
         self.reject(requeue)
 
-    def _settle(self, write: Callable[[], object]) -> None:
+    def _settle(self, write: Job) -> None:
         if not self.is_settled:
             self.is_settled = True
             heartbeat.cancel(self._renew)
             self._on_settled(self, write)
+
+    def _find_taken(self) -> Call | None:
+        """Return the call as it is stored now, if it has been taken under this offer."""
+        found = self._calls.find(self.call.lane, self.call.place)
+        return found if found and found.state is State.TAKEN and found.owner == self.call.owner else None
 
     def _finish(self) -> None:
         ending.unpin_marks(self._calls, self.call)
@@ -111,11 +115,9 @@ class DispatchedMessage(Message):
         """The lease begins when the task's process takes the call. Until then there is only an offer, which lapses."""
         is_taken = has_failed = True
         with contextlib.suppress(*STORE_ERRORS):
-            found = self._calls.find(self.call.lane, self.call.place)
-            is_taken = found is not None and found.state is State.TAKEN and found.owner == self.call.owner
-            if found and is_taken:
-                has_failed = not self._calls.change(found, found._replace(owned_at=self._calls.now(), doubted_at=0))
+            if taken := self._find_taken():
+                has_failed = not self._calls.change(taken, taken._replace(owned_at=self._calls.now(), doubted_at=0))
             else:
-                has_failed = False
+                is_taken = has_failed = False
         if not self.is_settled and (is_taken or self.is_started or not self.is_forgotten):
             self._renew_later(has_failed)

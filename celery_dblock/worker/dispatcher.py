@@ -23,7 +23,7 @@ from celery_dblock.stores.items import CollectionsDenied, Item
 from celery_dblock.stores.presence import Presence
 from celery_dblock.tasks.options import limits_of
 from celery_dblock.telemetry import logs
-from celery_dblock.util.threads import dispatching
+from celery_dblock.util.threads import Job, dispatching
 from celery_dblock.util.units import SECOND
 from celery_dblock.waiting.calls import STORE_ERRORS, Calls
 from celery_dblock.waiting.choice import broker_name
@@ -31,7 +31,7 @@ from celery_dblock.waiting.model import Call, Lane, route_of, whole_broker
 from celery_dblock.waiting.review import digest_of, review
 from celery_dblock.worker.dispatched import DispatchedMessage
 from celery_dblock.worker.endings import Endings, log_damage
-from celery_dblock.worker.mailboxes import Job, Mailbox
+from celery_dblock.worker.mailboxes import Mailbox
 from celery_dblock.worker.offers import Offers
 from celery_dblock.worker.parker import Parker, Refused
 from celery_dblock.worker.sweep import PAGE, Sweep

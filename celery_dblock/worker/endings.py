@@ -17,12 +17,11 @@ from celery_dblock.stores.connect import store_for
 from celery_dblock.stores.items import CollectionsDenied, Item, Range
 from celery_dblock.tasks import ending
 from celery_dblock.telemetry import logs
-from celery_dblock.util.threads import background_jobs
+from celery_dblock.util.threads import Job, background_jobs
 from celery_dblock.waiting import order
 from celery_dblock.waiting.calls import Calls
 from celery_dblock.waiting.messages import RawMessage
 from celery_dblock.waiting.model import Call, Lane, State, whole_broker
-from celery_dblock.worker.mailboxes import Job
 
 _REVOKED_AT_ONCE = 20
 

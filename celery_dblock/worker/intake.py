@@ -21,6 +21,7 @@ from celery_dblock.tasks.options import options_of
 from celery_dblock.tasks.parking import lane_of
 from celery_dblock.tasks.wrapping import locking_class
 from celery_dblock.telemetry import metrics
+from celery_dblock.util.threads import Job
 from celery_dblock.waiting import census
 from celery_dblock.waiting.calls import Calls, name_of, names_of_stamp
 from celery_dblock.waiting.messages import LARGEST, RawMessage
@@ -30,7 +31,7 @@ from celery_dblock.worker import patches
 from celery_dblock.worker.bootstep import place_to_wait
 from celery_dblock.worker.dispatched import DispatchedMessage
 from celery_dblock.worker.dispatcher import Dispatcher
-from celery_dblock.worker.mailboxes import Job, Mailbox
+from celery_dblock.worker.mailboxes import Mailbox
 
 _MOST_EXTRA_PREFETCH = 50
 

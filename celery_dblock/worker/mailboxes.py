@@ -1,17 +1,14 @@
 """Ways to have a function called on another thread, which work from a real thread under gevent too."""
 
 import contextlib
-import logging
 import select
 import socket
 import threading
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 from celery_dblock.telemetry.logs import logger
-
-Job = Callable[[], object]
+from celery_dblock.util.threads import Job
 
 
 class Mailbox:
@@ -57,9 +54,7 @@ class Mailbox:
                 try:
                     self._run_jobs()
                 except Exception:
-                    logger.log(
-                        logging.ERROR, "A background job failed", exc_info=True, extra={"action": "internal_error"}
-                    )
+                    logger.exception("A background job failed", extra={"action": "internal_error"})
 
     def _run_jobs(self) -> None:
         with contextlib.suppress(OSError):
