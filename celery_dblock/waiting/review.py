@@ -57,7 +57,7 @@ class Worker(Protocol):
     def end(self, call: Call, reason: str) -> None: ...
 
 
-class Outlook(NamedTuple):
+class Findings(NamedTuple):
     """What a review has found."""
 
     again_in: int | None = None
@@ -79,7 +79,7 @@ def digest_of(limits: Limits | None) -> str:
     return digest(repr(limits and (limits.concurrency, limits.interval, limits.rate, limits.definition)))[:8]
 
 
-def review(calls: Calls, lane: Lane, worker: Worker, rung: Sequence[Item] = (), alarm: Alarm | None = None) -> Outlook:
+def review(calls: Calls, lane: Lane, worker: Worker, rung: Sequence[Item] = (), alarm: Alarm | None = None) -> Findings:
     """`rung` has the lane's alarms that are due, and `alarm` is from the worker's last review of the lane."""
     return _Review(calls, lane, worker, rung).run(alarm)
 
@@ -97,18 +97,18 @@ class _Review:
         self._room = min(room, _MOST_OFFERS)
         self._read()
 
-    def run(self, alarm: Alarm | None) -> Outlook:
+    def run(self, alarm: Alarm | None) -> Findings:
         if self._recover():
             self._read()
-        seen = Outlook(waiting=len(self._waiting), has_more=len(self._waiting) == self._room + _WINDOW)
-        outlook = self._dispatch(seen, self._candidates())
-        outlook = outlook._replace(alarm=self._set_alarm(alarm))
+        seen = Findings(waiting=len(self._waiting), has_more=len(self._waiting) == self._room + _WINDOW)
+        findings = self._dispatch(seen, self._candidates())
+        findings = findings._replace(alarm=self._set_alarm(alarm))
         if self._first is None and self._has_changed():
             # A call was parked meanwhile. Its own review may have relied on what this one has just removed.
             alarms.ring(self._store, self._route, self._lane.name)
-            return outlook._replace(again_in=0)
+            return findings._replace(again_in=0)
         soon = min(self._times, default=self._now + SECOND) - self._now
-        return outlook._replace(again_in=soon if 0 < soon < SECOND else None)
+        return findings._replace(again_in=soon if 0 < soon < SECOND else None)
 
     def _read(self) -> None:
         """Read the calls that have been taken only when needed, since there may be many."""
@@ -175,16 +175,16 @@ class _Review:
         if whole_broker(call.route) == whole_broker(self._worker.route):
             self._worker.end(call, reason)
 
-    def _dispatch(self, outlook: Outlook, candidates: list[Call]) -> Outlook:
+    def _dispatch(self, findings: Findings, candidates: list[Call]) -> Findings:
         if not candidates:
             for lane in {self._lane, self._listed_as}:
                 asking.leave(self._store, lane)
-            return outlook._replace(wait=Wait("order") if self._lane.is_ordered and self._waiting else None)
+            return findings._replace(wait=Wait("order") if self._lane.is_ordered and self._waiting else None)
         self._first = first = candidates[0]
         self._route = first.route
         if not self._worker.serves(first.route):
             self._times.append(self._now)
-            return outlook._replace(is_shared=self._lane.is_ordered, wait=Wait("order"))
+            return findings._replace(is_shared=self._lane.is_ordered, wait=Wait("order"))
         offered = [call for call in candidates if self._is_offered(call)]
         advice, judged = self._ask_locks(first, has_offers=bool(offered))
         affordable = self._affordable(candidates, advice.starts)
@@ -205,7 +205,7 @@ class _Review:
             self._times.append(self._now + min(max(age, SOON), 2 * OFFER))
         if advice.wait:
             self._times.append(self._now + advice.sleep)
-        return outlook._replace(lacks_room=lacks_room, wait=advice.wait, is_shared=advice.is_shared)
+        return findings._replace(lacks_room=lacks_room, wait=advice.wait, is_shared=advice.is_shared)
 
     def _is_offered(self, call: Call) -> bool:
         """A worker without an idle slot could start a call no sooner, so it leaves it to the other for much longer."""

@@ -7,7 +7,7 @@ from celery_dblock.policy.model import Limits, Wait
 from celery_dblock.policy.turns import time_between_turns
 from celery_dblock.util.units import SECOND
 from celery_dblock.waiting.model import Lane
-from celery_dblock.waiting.review import Outlook
+from celery_dblock.waiting.review import Findings
 
 _TRUST_FOR = 2.0
 _RECOUNT_AFTER = 5.0
@@ -15,7 +15,7 @@ _MOST_LANES = 1000
 
 
 @dataclass
-class Backlog:
+class KnownBacklog:
     wait: Wait
     """Why its first call was last refused."""
     waiting: int = 0
@@ -38,17 +38,17 @@ class Backlog:
         return (self.wait.delay + max(self.waiting - from_the_end, 0) * time_between_turns(limits, None)) / SECOND
 
 
-class Backlogs(dict[Lane, Backlog]):
+class KnownBacklogs(dict[Lane, KnownBacklog]):
     def has_calls(self, lane: Lane) -> bool:
         return (backlog := self.get(lane)) is not None and backlog.is_fresh
 
-    def learn(self, lane: Lane, outlook: Outlook) -> None:
+    def learn(self, lane: Lane, findings: Findings) -> None:
         backlog = self.pop(lane, None)
-        wait = outlook.wait or (backlog.wait if backlog else None)
-        if outlook.waiting and wait:
-            self[lane] = backlog = backlog or Backlog(wait)
+        wait = findings.wait or (backlog.wait if backlog else None)
+        if findings.waiting and wait:
+            self[lane] = backlog = backlog or KnownBacklog(wait)
             backlog.wait, backlog.seen_at = wait, time.monotonic()
-            if not outlook.has_more:
-                backlog.note_count(outlook.waiting)
+            if not findings.has_more:
+                backlog.note_count(findings.waiting)
         if len(self) > _MOST_LANES:
             del self[next(iter(self))]

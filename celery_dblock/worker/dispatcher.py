@@ -1,6 +1,6 @@
 """Makes the store a second source of messages: it reviews the lanes that are due, and feeds their calls to the worker.
 
-All of its work with the store is done on one background thread. Other threads only leave chores for that.
+All of its work with the store is done on one background thread. Other threads only queue jobs for it.
 """
 
 import logging
@@ -72,6 +72,7 @@ class _Due:
     with_room: float
     """From when, if the worker has room."""
     anyway: float
+    """From when, even if it has none."""
     rung: dict[str, Item] = field(default_factory=dict)
 
 
@@ -85,13 +86,13 @@ class Dispatcher:
         self._accept = prepare_accept_content(app.conf.accept_content)
         self._sweep = Sweep(lambda task: digest_of(self.limits_of(task)))
         self._presence = Presence("workers")
-        self._chores: deque[tuple[float, Job]] = deque()
+        self._jobs: deque[tuple[float, Job]] = deque()
         self._due: dict[Lane, _Due] = {}
         """In the order in which they get the worker's room."""
         self._alarms: dict[Lane, Alarm | None] = {}
         self.offers = Offers(consumer.load)
         self._is_busy = False
-        # These are jobs of their own, so that scheduling one cannot put off a step that has been asked for sooner.
+        # A timer keeps one time for each function. With copies, a later step cannot put off one that is due sooner.
         self._step_in_time, self._step_to_park = partial(self._step), partial(self._step)
         self._side_jobs = Mailbox()
         self._side_thread = self._side_jobs.serve_on_thread()
@@ -103,9 +104,9 @@ class Dispatcher:
     def route_for(self, queue: str) -> str:
         return route_of(self._broker, queue)
 
-    def later(self, chore: Job, delay: float = 0) -> None:
-        """Have a chore done on the dispatcher's thread. It is done again if the store is unavailable."""
-        self._chores.append((time.monotonic() + delay, chore))
+    def later(self, job: Job, delay: float = 0) -> None:
+        """Have a job done on the dispatcher's thread. It is done again if the store is unavailable."""
+        self._jobs.append((time.monotonic() + delay, job))
         self.poke()
 
     def poke(self) -> None:
@@ -141,7 +142,7 @@ class Dispatcher:
         self._side_thread.join(max(give_up - time.monotonic(), 0))
 
     def _has_work(self) -> bool:
-        return bool(self._chores or self._endings.revoked or len(self.parker) or len(self._side_jobs) or self._is_busy)
+        return bool(self._jobs or self._endings.revoked or len(self.parker) or len(self._side_jobs) or self._is_busy)
 
     # For `review` and the parker.
 
@@ -171,7 +172,8 @@ class Dispatcher:
         self._endings.end(call, reason)
 
     def note_parked(self, lane: Lane, rung: list[Item], at_once: bool) -> None:
-        due = self._expect(lane, *[time.monotonic() + (0 if at_once else _WAIT_FOR_ROOM)] * 2)
+        at = time.monotonic() + (0 if at_once else _WAIT_FOR_ROOM)
+        due = self._plan_review(lane, at, at)
         due.rung.update({item.position: item for item in rung})
         if at_once:
             self._review(lane)
@@ -190,7 +192,7 @@ class Dispatcher:
             return
         self._is_busy, again = True, time.monotonic() + _AFTER_FAILURE
         try:
-            self._do_chores()
+            self._run_due_jobs()
             self.parker.park_batch(self._calls)
             if len(self._side_jobs) < PAGE:
                 self._endings.revoke_some()
@@ -211,15 +213,18 @@ class Dispatcher:
         lanes = (min(due.anyway, due.with_room if has_room else now + _WAIT_FOR_ROOM) for due in self._due.values())
         sweep = self._sweep.due if self._consumer.queues() else now + 1
         revokes = now + (0 if len(self._side_jobs) < PAGE else _WAIT_FOR_ROOM) if self._endings.revoked else math.inf
-        return min([sweep, revokes, *lanes, *(at for at, _ in self._chores.copy())])
+        return min([sweep, revokes, *lanes, *(at for at, _ in self._jobs.copy())])
 
-    def _do_chores(self) -> None:
-        for _ in range(len(self._chores)):
-            at, chore = self._chores.popleft()
+    def _run_due_jobs(self) -> None:
+        for _ in range(len(self._jobs)):
+            at, job = self._jobs.popleft()
             try:
-                chore() if at <= time.monotonic() else self._chores.append((at, chore))
+                if at <= time.monotonic():
+                    job()
+                else:
+                    self._jobs.append((at, job))
             except STORE_ERRORS:
-                self._chores.append((time.monotonic() + _AFTER_FAILURE, chore))
+                self._jobs.append((time.monotonic() + _AFTER_FAILURE, job))
 
     def _sweep_if_due(self) -> None:
         if not (served := self._routes()):
@@ -239,18 +244,18 @@ class Dispatcher:
                 self._endings.expire(item)
             else:
                 anyway = 0 if alarm.route == alarms.ANY_WORKER else math.inf
-                self._expect(Lane.named(alarm.lane), 0, anyway).rung[item.position] = item
+                self._plan_review(Lane.named(alarm.lane), 0, anyway).rung[item.position] = item
         self.parker.clear_receipts(self._calls)
         self._presence.renew(store, served)
 
-    def _expect(self, lane: Lane, with_room: float, anyway: float) -> _Due:
+    def _plan_review(self, lane: Lane, with_room: float, anyway: float) -> _Due:
         due = self._due.setdefault(lane, _Due(with_room, anyway))
         due.with_room, due.anyway = min(due.with_room, with_room), min(due.anyway, anyway)
         return due
 
     def _wake(self, route: str, lane: str) -> None:
         if self.serves(route):
-            self._expect(Lane.named(lane), 0, time.monotonic() + _WAIT_FOR_ROOM)
+            self._plan_review(Lane.named(lane), 0, time.monotonic() + _WAIT_FOR_ROOM)
         else:
             alarms.ring(store_for(self._app), route, lane)
 
@@ -265,7 +270,7 @@ class Dispatcher:
     def _review(self, lane: Lane) -> None:
         due = self._due.pop(lane)
         try:
-            outlook = review(self._calls, lane, self, list(due.rung.values()), self._alarms.pop(lane, None))
+            findings = review(self._calls, lane, self, list(due.rung.values()), self._alarms.pop(lane, None))
         except STORE_ERRORS:
             due.with_room = due.anyway = time.monotonic() + _AFTER_FAILURE
             self._due[lane] = due
@@ -274,33 +279,33 @@ class Dispatcher:
             # Its alarm stays, and the other lanes go on.
             log_damage(lane, error)
             return
-        self._alarms[lane] = outlook.alarm
+        self._alarms[lane] = findings.alarm
         if len(self._alarms) > _MOST_ALARMS_KNOWN:
             del self._alarms[next(iter(self._alarms))]
-        self.parker.backlogs.learn(lane, outlook)
-        if outlook.is_shared:
+        self.parker.backlogs.learn(lane, findings)
+        if findings.is_shared:
             self._sweep.hurry()
-        if outlook.again_in is not None:
-            self._expect(lane, at := time.monotonic() + outlook.again_in / SECOND, at + _WAIT_FOR_ROOM)
-        elif outlook.lacks_room and len(self._due) < PAGE:
-            self._expect(lane, 0, math.inf)
+        if findings.again_in is not None:
+            self._plan_review(lane, at := time.monotonic() + findings.again_in / SECOND, at + _WAIT_FOR_ROOM)
+        elif findings.lacks_room and len(self._due) < PAGE:
+            self._plan_review(lane, 0, math.inf)
 
     def _settled(self, message: DispatchedMessage, write: Job) -> None:
-        def chore() -> None:
+        def write_and_review() -> None:
             self.offers.remove(message)
             write()
             # A call that did not run would be refused again just as quickly.
             at = time.monotonic() + (_WAIT_FOR_ROOM / 5 if message.has_stayed else 0)
-            self._expect(message.call.lane, at, at + _WAIT_FOR_ROOM)
+            self._plan_review(message.call.lane, at, at + _WAIT_FOR_ROOM)
 
         if message.is_rejected:
-            self._endings.dead_letter(message.call, message.raw, then=partial(self.later, chore))
+            self._endings.dead_letter(message.call, message.raw, then=partial(self.later, write_and_review))
         else:
-            self.later(chore)
+            self.later(write_and_review)
 
     def _pass_on_lanes(self) -> None:
         """Other workers must hear of the lanes that this one would have looked at next."""
-        if any(at <= time.monotonic() for at, _ in self._chores.copy()):
+        if any(at <= time.monotonic() for at, _ in self._jobs.copy()):
             self.later(self._pass_on_lanes)
             return
         for lane in list(self._due):

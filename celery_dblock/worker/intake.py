@@ -22,6 +22,7 @@ from celery_dblock.tasks.parking import lane_of
 from celery_dblock.tasks.wrapping import locking_class
 from celery_dblock.telemetry import metrics
 from celery_dblock.util.threads import Job
+from celery_dblock.util.units import SECOND
 from celery_dblock.waiting import census
 from celery_dblock.waiting.calls import Calls, name_of, names_of_stamp
 from celery_dblock.waiting.messages import LARGEST, RawMessage
@@ -236,7 +237,8 @@ class Intake(bootsteps.StartStopStep):
     def _backlogs(self) -> list[tuple[str, int, float]]:
         calls = Calls(store_for(self._app))
         found = [
-            (each.first.queue, each.waiting, (calls.now() - each.since) / 1e6) for each in census.of_prefix(calls, "")
+            (each.first.queue, each.waiting, (calls.now() - each.since) / SECOND)
+            for each in census.of_prefix(calls, "")
         ]
         return [*found, *((queue, 0, 0.0) for queue in self.queues())]
 

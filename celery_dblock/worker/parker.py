@@ -29,7 +29,7 @@ from celery_dblock.waiting.calls import Arrival, Calls, name_of, names_of_stamp
 from celery_dblock.waiting.messages import LARGEST, RawMessage
 from celery_dblock.waiting.model import Call, Lane, State, new_place
 from celery_dblock.waiting.needs import as_noted
-from celery_dblock.worker.backlogs import Backlog, Backlogs
+from celery_dblock.worker.backlogs import KnownBacklog, KnownBacklogs
 
 _BATCH = 25
 _GATHER = 0.01
@@ -56,8 +56,8 @@ class Refused(NamedTuple):
     """Counts the worker's connections to the broker. A message can only be acknowledged on the one that it came by."""
 
 
-class Surroundings(Protocol):
-    """What the parker needs of the dispatcher. See there."""
+class Dispatcher(Protocol):
+    """What the parker needs of `worker.dispatcher`."""
 
     def connection(self) -> int: ...
     def has(self, call: Call) -> bool: ...
@@ -65,16 +65,16 @@ class Surroundings(Protocol):
     def note_parked(self, lane: Lane, alarms: list[Item], at_once: bool) -> None: ...
     def on_consumer(self, job: Job) -> None: ...
     def on_the_side(self, job: Job) -> None: ...
-    def later(self, chore: Job, delay: float = 0) -> None: ...
+    def later(self, job: Job, delay: float = 0) -> None: ...
 
 
 class Parker:
-    """Any thread may call `add`, and look at `backlogs`. The rest is for the dispatcher's."""
+    """Any thread may call `add`, and look at `backlogs`. The rest is for the dispatcher's thread."""
 
-    def __init__(self, app: Celery, surroundings: Surroundings) -> None:
-        self._app, self._around = app, surroundings
+    def __init__(self, app: Celery, dispatcher: Dispatcher) -> None:
+        self._app, self._dispatcher = app, dispatcher
         self._refused: deque[Refused] = deque()
-        self.backlogs = Backlogs()
+        self.backlogs = KnownBacklogs()
         self._receipts: deque[tuple[float, int, list[Item]]] = deque()
         self._unsaved: dict[object, Refused] = {}
         """By their requests, the calls that are neither in the store nor known to be in the broker."""
@@ -110,12 +110,12 @@ class Parker:
             problem = f"Cannot park calls, so they wait in the broker: {error}"
             logs.log_trouble("park", logging.WARNING, "park_failed", problem)
             for refused in batch:
-                self._around.on_the_side(partial(self._send_back, refused))
+                self._dispatcher.on_the_side(partial(self._send_back, refused))
             return
         for refused in batch:
             self._unsaved.pop(refused.request, None)
-        self._around.on_consumer(lambda: self._acknowledge(batch, receipts))
-        self._around.later(lambda: self._tidy_up(calls, parked, [place for place in places if place]))
+        self._dispatcher.on_consumer(lambda: self._acknowledge(batch, receipts))
+        self._dispatcher.later(lambda: self._tidy_up(calls, parked, [place for place in places if place]))
         for lane in {call.lane: None for call in parked}:
             own = [(refused, call) for refused, call in zip(batch, parked, strict=True) if call.lane == lane]
             self._announce(calls, lane, own, [item for item in alarms if Alarm.of(item).lane == lane.name])
@@ -135,9 +135,9 @@ class Parker:
         before = max(self.delivered_at - _KEEP_RECEIPTS, time.monotonic() - _KEEP_RECEIPTS_IN_SILENCE)
         while self._receipts and self._receipts[0][0] <= before:
             _, connection, receipts = self._receipts.popleft()
-            due += receipts if connection == self._around.connection() else []
+            due += receipts if connection == self._dispatcher.connection() else []
         for start in range(0, len(due), _RECEIPTS_AT_ONCE):
-            self._around.later(partial(calls.store.collections.remove, due[start : start + _RECEIPTS_AT_ONCE]))
+            self._dispatcher.later(partial(calls.store.collections.remove, due[start : start + _RECEIPTS_AT_ONCE]))
 
     def _next_batch(self) -> list[Refused]:
         batch: list[Refused] = []
@@ -145,7 +145,7 @@ class Parker:
         while self._refused and len(batch) < _BATCH and size < LARGEST:
             refused = self._refused.popleft()
             # The broker has taken back what this worker had not acknowledged when its connection was lost.
-            is_taken_back = refused.connection != self._around.connection() and not refused.request.acknowledged
+            is_taken_back = refused.connection != self._dispatcher.connection() and not refused.request.acknowledged
             if refused.delivery.call or not is_taken_back:
                 batch.append(refused)
                 size += len(refused.request.message.body)
@@ -206,7 +206,7 @@ class Parker:
             ending.pin_marks(calls, call)
             # It may have been revoked on its way here, when there was nothing in the store to find.
             if call.task_id in state.revoked:
-                self._around.end(call, "revoked")
+                self._dispatcher.end(call, "revoked")
 
     def _announce(self, calls: Calls, lane: Lane, own: list[tuple[Refused, Call]], alarms: list[Item]) -> None:
         """Have the lane reviewed, and send ``task_deferred`` for each call that does not start at once after all."""
@@ -214,16 +214,16 @@ class Parker:
         if is_known := self.backlogs.has_calls(lane) and not lane.is_ordered:
             self.backlogs[lane].waiting += len(own)
         elif first_wait:
-            self.backlogs.setdefault(lane, Backlog(first_wait))
+            self.backlogs.setdefault(lane, KnownBacklog(first_wait))
         # Acknowledged calls that pile up here have no other copy, so they come first. A sweep then finds the lane.
         if len(self._refused) < _BATCH or not self._refused[0].request.acknowledged:
-            self._around.note_parked(lane, alarms, at_once=not is_known)
-        backlog = self.backlogs.get(lane) or Backlog(first_wait or Wait("order"))
+            self._dispatcher.note_parked(lane, alarms, at_once=not is_known)
+        backlog = self.backlogs.get(lane) or KnownBacklog(first_wait or Wait("order"))
         if backlog.needs_counting:
             with contextlib.suppress(StoreUnavailable):
                 backlog.note_count(calls.store.collections.count(calls.in_lane(State.WAITING, lane)))
         for from_the_end, (refused, call) in zip(range(len(own), 0, -1), own, strict=True):
-            if refused.park.wait or not self._around.has(call):
+            if refused.park.wait or not self._dispatcher.has(call):
                 wait, limits = refused.park.wait or backlog.wait, options_of(refused.request.task).limits
                 if needs := as_noted(call, limits):
                     limits = dict(needs.others).get(str(wait.key), needs.limits)
@@ -233,9 +233,9 @@ class Parker:
         def send() -> None:
             event = deferral.announce(request.task, str(request.id), key, wait, delay)
             if request.eventer and request.eventer.enabled:
-                self._around.on_consumer(lambda: request.send_event(event.kind, **event.fields))
+                self._dispatcher.on_consumer(lambda: request.send_event(event.kind, **event.fields))
 
-        self._around.on_the_side(send)
+        self._dispatcher.on_the_side(send)
 
     def _send_back(self, refused: Refused) -> bool:
         """Parking may have worked although it seemed to fail, so the next worker looks for its receipt."""
@@ -251,9 +251,9 @@ class Parker:
             problem = f"Cannot defer {request.type}: {error!r}"
             logs.log_trouble(f"defer {request.type}", logging.WARNING, "defer_failed", problem, task=request.type)
             self._unsaved[request] = refused
-            self._around.later(partial(self.add, refused), delay=1)
+            self._dispatcher.later(partial(self.add, refused), delay=1)
             return False
-        self._around.on_consumer(request.acknowledge_parked)
+        self._dispatcher.on_consumer(request.acknowledge_parked)
         return True
 
 

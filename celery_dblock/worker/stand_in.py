@@ -143,13 +143,13 @@ class StandInWorker:
         return wait
 
     def _review(self, lane: Lane, calls: Calls) -> int | None:
-        outlook = review(calls, lane, self)
-        for own in [] if outlook.waiting else [each for each in self._parked.values() if each.lane == lane]:
+        findings = review(calls, lane, self)
+        for own in [] if findings.waiting else [each for each in self._parked.values() if each.lane == lane]:
             # It has been purged or requeued.
             self._parked.pop(own.sent.id).sent._result = EagerResult(own.sent.id, TaskRevokedError(), "REVOKED")
-        if outlook.again_in is not None:
-            return calls.now() + outlook.again_in
-        return outlook.alarm.due if outlook.alarm else None
+        if findings.again_in is not None:
+            return calls.now() + findings.again_in
+        return findings.alarm.due if findings.alarm else None
 
     def _run_offered(self) -> None:
         while self._offered:
