@@ -107,7 +107,7 @@ def _note_edit(ledger: Ledger, now: int, entry: Entry) -> None:
             ledger.edit = [entry.fingerprint, now]
     elif ledger.edit and ledger.edit[1] < entry.loaded_at:
         ledger.edit = None
-    if entry.is_new and (point := _starting_point(ledger, entry)) <= now:
+    if entry.is_new and (point := _resume_point(ledger.cursor, ledger, entry)) <= now:
         ledger.cursor = max(ledger.cursor, point)
 
 
@@ -141,7 +141,7 @@ def _claim_due(ledger: Ledger, now: int, entry: Entry, token: str, result: Visit
         add_claims(ledger, now, entry, token, [first], result)
         return
     gap = gaps.first_open(ledger.skipped)
-    start = _resume_point(gap["start"], ledger, entry) if gap else _starting_point(ledger, entry)
+    start = _starting_point(ledger, entry)
     wants_all = entry.catchup == "all" and not entry.one_off
     end = min(now, gap["end"] if gap else now, entry.read_at or now)
     slots, count = pauses.due(ledger, entry.timetable, start, end, wants_all)
@@ -195,14 +195,14 @@ def _overdue_first_slot(ledger: Ledger, now: int, entry: Entry) -> int | None:
 
 
 def next_slot(ledger: Ledger, now: int, entry: Entry) -> int | None:
-    gap = gaps.first_open(ledger.skipped)
-    start = _resume_point(gap["start"], ledger, entry) if gap else _starting_point(ledger, entry)
+    start = _starting_point(ledger, entry)
     return _overdue_first_slot(ledger, max(now, entry.not_before), entry) or entry.timetable.next_after(start)
 
 
 def _starting_point(ledger: Ledger, entry: Entry) -> int:
-    """Return the time after which slots are still to be sent."""
-    return _resume_point(ledger.cursor, ledger, entry)
+    """Return the time after which slots are still to be sent. Those of an open gap come first."""
+    gap = gaps.first_open(ledger.skipped)
+    return _resume_point(gap["start"] if gap else ledger.cursor, ledger, entry)
 
 
 def _resume_point(cursor: int, ledger: Ledger, entry: Entry) -> int:

@@ -74,6 +74,11 @@ def first_cursor(now: int) -> int:
     return now - ledger.KEEP // 2
 
 
+def _position_of(name: str) -> str:
+    """It ends in a space, so that a search for one name does not find those that start with it."""
+    return f"{spelled(name)} "
+
+
 def name_in(item: Item) -> str:
     return unquote(item.position.rstrip())
 
@@ -84,8 +89,8 @@ class Catalog:
         self._entries = store.collections.named("entries")
 
     def find(self, name: str) -> tuple[Item | None, int]:
-        """Return an entry's item, and the store's time. The space that ends a position makes the name exact."""
-        [items], now = self._collections.read(self._entries.starting_with(f"{spelled(name)} "))
+        """Return an entry's item, and the store's time."""
+        [items], now = self._collections.read(self._entries.starting_with(_position_of(name)))
         return next(iter(items), None), now
 
     def each(self, prefix: str, after: str = "", page: int = _PAGE) -> Iterator[Item]:
@@ -93,7 +98,7 @@ class Catalog:
         # Nobody can have saved an entry without the rights.
         with contextlib.suppress(CollectionsDenied):
             within = self._entries.starting_with(spelled(prefix), page)
-            yield from self._collections.each(within.after(f"{spelled(after)} "))
+            yield from self._collections.each(within.after(_position_of(after)))
 
     def save(self, name: str, definition: Definition) -> bool:
         """Returns False if the entry was like that already."""
@@ -152,7 +157,7 @@ class Catalog:
         old = _readable(item) if item else None
         if old and old[0].definition.is_same_as(definition):
             return None
-        current, position = _timetable_of(definition), f"{spelled(name)} "
+        current, position = _timetable_of(definition), _position_of(name)
         if item and old and old[1].definition == current.definition:
             new = old[0]._replace(definition=definition)
             return self._collections.replace(item, self._entries.item(position, new.encode()))
