@@ -10,7 +10,7 @@ from celery_dblock.errors import DblockError
 
 class _Group(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        for module in ("commands", "entries", "history", "web"):
+        for module in ("commands", "entries", "history", "steering", "web"):
             importlib.import_module(f"celery_dblock.cli.{module}")
         return super().parse_args(ctx, args)
 

@@ -1,4 +1,4 @@
-"""The subcommands of ``celery dblock``. Each asks `celery_dblock.control`, and prints the answer."""
+"""The subcommands of ``celery dblock`` for locks, parked calls and the store. Each prints what `control` answers."""
 
 import contextlib
 import time

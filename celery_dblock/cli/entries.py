@@ -33,7 +33,7 @@ def schedule(app: Celery, prefix: str, after: str | None, count: int, as_json: b
         None if after is None else checked(f"--after {brief(after)}", after, lambda at: parse_time(at, timezone.utc))
     )
     load_tasks(app)
-    entries = Entries(app, lambda name, problem: say(problem, err=True))
+    entries = Entries(app, _print_problem)
     outlooks = entries.outlooks(entries.each(prefix), start, count)
     if as_json:
         print_json_array({**asdict(status), "next": slots} for status, slots, _ in outlooks)
@@ -96,7 +96,10 @@ def remove(app: Celery, name: str, as_json: bool) -> None:
     """Delete the stored entry NAME. Calls that have been sent still run."""
     if not Schedules(app).delete(name):
         raise unknown(name)
-    print_json({"name": name, "removed": True}) if as_json else say(f"Removed {name}.")
+    if as_json:
+        print_json({"name": name, "removed": True})
+    else:
+        say(f"Removed {name}.")
 
 
 @entry.command()
@@ -126,7 +129,10 @@ def run(app: Celery, name: str, as_json: bool) -> None:
     """Send the call of NAME now. It waits for a busy lock, and passes lock_interval."""
     with _broker():
         task_id = Schedules(app).run_now(name).id
-    print_json({"name": name, "task_id": task_id}) if as_json else say(f"Sent {name} as {task_id}.")
+    if as_json:
+        print_json({"name": name, "task_id": task_id})
+    else:
+        say(f"Sent {name} as {task_id}.")
 
 
 @entry.command()
@@ -178,9 +184,13 @@ def _broker() -> Iterator[None]:
         ) from None
 
 
+def _print_problem(name: str, problem: str) -> None:
+    say(problem, err=True)
+
+
 def _report(app: Celery, name: str, as_json: bool, headline: str) -> None:
     """An entry may be gone by now, or not be valid."""
-    entries = Entries(app, lambda name, problem: say(problem, err=True))
+    entries = Entries(app, _print_problem)
     status, slots, _ = entries.outlook(*found) if (found := entries.find(name)) else (None, [], None)
     if as_json:
         print_json({**asdict(status), "next": slots} if status else {"name": name})

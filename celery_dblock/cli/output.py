@@ -45,14 +45,14 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], if_empty
     """Print the rows as they come, so that a long list needs no more memory than a short one."""
     # In a pipe, never wrap a line. A key that was wrapped could not be copied or searched for.
     console = Console() if sys.stdout.isatty() else Console(width=10_000)
-    remaining, is_first = iter(rows), True
+    remaining, is_empty = iter(rows), True
     while batch := list(itertools.islice(remaining, _ROWS_AT_ONCE)):
         table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
         for row in batch:
             table.add_row(*(Text(printable(cell)) for cell in row))
         console.print(table)
-        is_first = False
-    if is_first:
+        is_empty = False
+    if is_empty:
         say(if_empty)
 
 

@@ -1,1 +1,1 @@
-"""What an operator can see and do. The command line only prints what it gets from here."""
+"""What an operator can see and do. The command line and the dashboard only show what they get from here."""

@@ -113,10 +113,16 @@ class Entries:
         """It has the next `count` slots after a time, which by default is now."""
         ledger, now = self.ledger_of(entry.name)
         coming = forecast.slots_to_come(entry, ledger, now, now if after is None else after)
-        slots, last = list(map(to_datetime, itertools.islice(coming, count))), ledger.sent
+        slots = list(map(to_datetime, itertools.islice(coming, count)))
         status = EntryStatus(
-            *(entry.name, str(entry.message.task), source.kind, ledger.is_paused),
-            *(to_datetime(last) if last else None, next(iter(slots), None), forecast.describe(entry), str(entry.zone)),
+            name=entry.name,
+            task=str(entry.message.task),
+            source=source.kind,
+            paused=ledger.is_paused,
+            last=to_datetime(ledger.sent) if ledger.sent else None,
+            next=next(iter(slots), None),
+            schedule=forecast.describe(entry),
+            timezone=str(entry.zone),
         )
         return Outlook(status, slots, entry.zone)
 

@@ -75,8 +75,14 @@ def explain(app: Celery, key: str, most_calls: int = 0) -> Explanation:
     awaited = [call.task_id for call in itertools.islice(order.awaited(calls, key), _EXAMPLES)]
     is_on_record = bool(summary.status.waiting or awaited) or not record.is_empty
     return Explanation(
-        *(summary.status, summary.refusals, summary.usage, pause, override, _waiting_for(calls.store, backlogs)),
-        *(last_turn, awaited, is_on_record, oldest_calls(calls, backlogs, most_calls)),
+        **vars(summary),
+        pause=pause,
+        override=override,
+        waiting_for=_waiting_for(calls.store, backlogs),
+        last_turn=last_turn,
+        awaited=awaited,
+        is_on_record=is_on_record,
+        calls=oldest_calls(calls, backlogs, most_calls),
     )
 
 

@@ -72,10 +72,8 @@ def _examine_beats(entries: Entries, health: Health) -> None:
 def _overdue_slots(entries: Entries) -> Iterator[str]:
     now = Calls(entries.store).now()
     # A reminder whose slot cannot be sent is put off again and again, so it is never far ahead.
-    soon = map(
-        Reminder.of, entries.store.collections.read(reminders.earliest(entries.store, _MOST, now + MINUTE))[0][0]
-    )
-    due = {each.name: each.waits_since for each in soon if each.waits_since < now - _OVERDUE}
+    [items], _ = entries.store.collections.read(reminders.earliest(entries.store, _MOST, now + MINUTE))
+    due = {each.name: each.waits_since for each in map(Reminder.of, items) if each.waits_since < now - _OVERDUE}
     for entry in entries.own.each():
         if entry.name in due and entries.stored.has(entry.name):
             entries.stored.report(entry.name, ValueError(NAME_IS_TAKEN))

@@ -53,7 +53,7 @@ class Locks:
         return Calls(store_for(self._app))
 
     def list(self, prefix: str = "") -> Iterator[LockStatus]:
-        """Yield the locks in force, reading a page at a time. So is a key with parked calls, a pause or an override.
+        """Yield the locks in force, reading a page at a time. A key with parked calls, a pause or an override counts.
 
         Args:
             prefix: Yield only those whose keys start with this.

@@ -65,9 +65,8 @@ def find(store: Store, query: Query, page: int) -> Iterator[Event]:
 
 def _merged(layout: Layout, ranges: Sequence[Range]) -> Iterator[Item]:
     """The first page of each range comes in one round trip, and further ones only when they are needed."""
-    streams = (
-        itertools.chain(items, layout.collections.each(within.after(items[-1].position)) if is_full else ())
-        for within, items in zip(ranges, layout.collections.read_many(ranges), strict=True)
-        for is_full in [len(items) == within.limit]
-    )
+    streams = []
+    for within, items in zip(ranges, layout.collections.read_many(ranges), strict=True):
+        rest = layout.collections.each(within.after(items[-1].position)) if len(items) == within.limit else ()
+        streams.append(itertools.chain(items, rest))
     return iter(heapq.merge(*streams, key=rank_in))
