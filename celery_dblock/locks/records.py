@@ -11,12 +11,13 @@ from datetime import datetime
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from celery_dblock.errors import StoreUnavailable
-from celery_dblock.locks import alarms
+from celery_dblock.locks import alarms, shortcuts
 from celery_dblock.policy.charges import Adjustment
 from celery_dblock.policy.record import PARTS, LockRecord, Waiter
-from celery_dblock.stores.base import Record
+from celery_dblock.stores.base import CLOCK_STEP, Record
+from celery_dblock.stores.edits import Shortcut
 from celery_dblock.stores.rules import Data, Rule, as_rule
-from celery_dblock.stores.store import CLOCK_STEP, Store
+from celery_dblock.stores.store import Store
 from celery_dblock.stores.watch import Watch
 from celery_dblock.util import jitter
 from celery_dblock.util.threads import NativeEvent, background_jobs
@@ -58,6 +59,7 @@ def update_lock(
     known: Record | None = None,
     timeout: float | None = None,
     watch: Watch | None = None,
+    shortcut: Shortcut[T] | None = None,
 ) -> tuple[T, Record]:
     """Do as `Store.update` does, with the lock's own time. That time becomes the version of the write.
 
@@ -65,9 +67,11 @@ def update_lock(
     """
     # These are kept from every run of the rule. If the reply to its write is lost, the next run sees no change.
     to_wake: set[tuple[str, str]] = set()
+    runs = 0
 
     def revision(data: Data, stored: Record, clock: int) -> tuple[T, Data | None, int, int]:
-        skew = data.pop(_SKEW, 0)
+        nonlocal runs
+        runs, skew = runs + 1, data.pop(_SKEW, 0)
         if skew and stored.expires <= clock + skew:
             data, skew = {}, 0
         now = max(clock + skew, stored.version + 1)
@@ -82,9 +86,11 @@ def update_lock(
         if changed and not PARTS.issuperset(changed):
             # Only the later release that wrote the unknown part knows how long that must last.
             expires = max(expires, stored.expires)
+        if changed and not skew and store.backend.makes_edits and shortcuts.is_busy(changed, stored, now, runs > 1):
+            changed, expires = shortcuts.opened(changed, expires, now)
         return result, {**changed, _SKEW: skew} if changed and skew else changed, expires, now
 
-    outcome = store.revise(PREFIX + key, revision, known, timeout, watch)
+    outcome = store.revise(PREFIX + key, revision, known, timeout, watch, shortcut)
     for route, lane in to_wake:
         alarms.wake(store, route, lane)
     return outcome

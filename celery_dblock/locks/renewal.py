@@ -9,12 +9,14 @@ from celery.utils.dispatch import Signal
 
 from celery_dblock import signals
 from celery_dblock.errors import StoreUnavailable
+from celery_dblock.locks import shortcuts
 from celery_dblock.locks.records import adjusting, change_later, change_soon, read_lock, update_lock
 from celery_dblock.policy import charges, concurrency
 from celery_dblock.policy.charges import Charge
 from celery_dblock.policy.model import MOST_HOLDERS, Attempt, Outcome, Run
 from celery_dblock.policy.record import KEEP_EXPIRED_LEASE, LockRecord
 from celery_dblock.stores.base import Record
+from celery_dblock.stores.edits import Edit, Shortcut
 from celery_dblock.stores.rules import as_rule
 from celery_dblock.stores.store import CLOCK_ERROR, Store
 from celery_dblock.util import jitter
@@ -33,7 +35,7 @@ class LeaseKeeper:
     A process that the task forks inherits this object. It may ask about the lease, but never renews or releases it.
     """
 
-    _kept_alive = is_released = _lost = False
+    _kept_alive = is_released = _lost = _is_reweighed = False
     others: Sequence["LeaseKeeper"] = ()
 
     def __init__(
@@ -43,6 +45,8 @@ class LeaseKeeper:
         self.store, self._stored, self._ttl, self._sender = store, stored, attempt.limits.ttl, sender
         self.attempt = attempt
         """It has the limits that were in force."""
+        self._on_record = run.holder
+        """The holder with the expiry of its latest renewal."""
         self._began = self._renewed_at = asked
         self._renew_every = self._ttl / SECOND / 3
 
@@ -56,6 +60,7 @@ class LeaseKeeper:
 
     def note_weight(self, weight: int) -> None:
         """Remember a new weight, for putting the lease back if the store loses it."""
+        self._is_reweighed = True
         self.attempt = self.attempt._replace(limits=self.attempt.limits._replace(weight=min(weight or 1, MOST_HOLDERS)))
 
     def keep_alive(self) -> None:
@@ -90,14 +95,16 @@ class LeaseKeeper:
             return False
         try:
             rule, timeout = as_rule(LockRecord, self._extend), max(self._renew_every, 0.5)
-            renewed, self._stored = update_lock(self.store, self.key, rule, timeout=timeout)
+            shortcut = Shortcut(self._renewal_edit, lambda edited: edited.now)
+            renewed_at, self._stored = update_lock(self.store, self.key, rule, timeout=timeout, shortcut=shortcut)
         except StoreUnavailable:
             return False
-        if renewed:
+        if renewed_at:
+            self._on_record = self.holder._replace(expires=renewed_at + self._ttl)
             self._renewed_at = max(self._renewed_at, asked)
         elif not self.is_released:
             self._mark_lost()
-        return renewed
+        return bool(renewed_at)
 
     def release(self, outcome: Outcome) -> None:
         """Give the lock back, once. If the store does not answer, go on trying in the background."""
@@ -125,7 +132,8 @@ class LeaseKeeper:
         how = self.holder, outcome, self.attempt.limits.done_for
         try:
             rule = as_rule(LockRecord, concurrency.release_if_held, *how)
-            if self._recorded and not update_lock(self.store, self.key, rule, self._stored)[0]:
+            shortcut = Shortcut(self._release_edit, lambda _: True)
+            if self._recorded and not update_lock(self.store, self.key, rule, self._stored, shortcut=shortcut)[0]:
                 self._mark_lost()
         except BaseException as error:
             change_later(self.store, self.key, concurrency.release_if_held, *how)
@@ -155,11 +163,18 @@ class LeaseKeeper:
                 soon = time.monotonic() + jitter.around(min(self._renew_every / 4, 1))
                 heartbeat.schedule(self._on_heartbeat, self._renewed_at + self._renew_every if renewed else soon)
 
-    def _extend(self, record: LockRecord, now: int) -> bool:
-        mine = self.holder._replace(expires=self._stored.version + self._ttl)
+    def _extend(self, record: LockRecord, now: int) -> int:
+        """Return the time of the renewal, or zero if the lease is lost."""
         entries = concurrency.entries_for(self.attempt.limits)
         # Checked on every try, or a renewal that loses a race with the release would put the lease back.
-        return not self.is_released and concurrency.renew(record, now, mine, self._ttl, entries)
+        is_renewed = not self.is_released and concurrency.renew(record, now, self._on_record, self._ttl, entries)
+        return now if is_renewed else 0
+
+    def _renewal_edit(self) -> Edit | None:
+        return None if self._is_reweighed or self.is_released else shortcuts.renewal(self.attempt, self._on_record)
+
+    def _release_edit(self) -> Edit | None:
+        return None if self._is_reweighed else shortcuts.release(self.attempt, self._on_record)
 
     def _mark_lost(self) -> None:
         if not self._lost:

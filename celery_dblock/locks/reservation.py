@@ -6,6 +6,7 @@ import time
 
 from celery_dblock import signals
 from celery_dblock.errors import StoreUnavailable
+from celery_dblock.locks import shortcuts
 from celery_dblock.locks.records import change_later, update_lock
 from celery_dblock.locks.renewal import LeaseKeeper
 from celery_dblock.locks.steering import steered
@@ -13,6 +14,7 @@ from celery_dblock.policy import admit, concurrency
 from celery_dblock.policy.model import WAKES_LANES, Attempt, Decision, Owner, Refusal, Run
 from celery_dblock.policy.record import LockRecord
 from celery_dblock.stores.base import Record
+from celery_dblock.stores.edits import Edit, Edited, Shortcut
 from celery_dblock.stores.rules import as_rule
 from celery_dblock.stores.store import Store
 from celery_dblock.stores.watch import Watch
@@ -34,13 +36,21 @@ def reserve(
         judged = steered(store, key, attempt)
         return admit.decide(record, now, judged, owner)
 
+    def edit() -> Edit | None:
+        nonlocal judged
+        return shortcuts.start(judged := steered(store, key, attempt), owner)
+
+    def admitted(edited: Edited) -> Decision:
+        return Run(concurrency.new_holder(edited.now, judged or attempt, owner), edited.is_listed)
+
+    rule, shortcut = as_rule(LockRecord, decide), Shortcut(edit, admitted)
     while True:
         owner = Owner(os.urandom(6).hex() + WAKES_LANES, HOST, os.getpid())
         asked, judged = time.monotonic(), None
         try:
-            decision, stored = update_lock(store, key, as_rule(LockRecord, decide), known, watch=watch)
+            decision, stored = update_lock(store, key, rule, known, watch=watch, shortcut=shortcut)
         except BaseException as error:
-            # Once `decide` has run, its write may have gone through, with only the reply lost.
+            # Once the call has been judged, its write may have gone through, with only the reply lost.
             if judged:
                 change_later(store, key, concurrency.abandon, owner.id)
             if isinstance(error, StoreUnavailable):

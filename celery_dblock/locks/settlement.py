@@ -23,8 +23,8 @@ def settle_rate(keeper: LeaseKeeper, cost: int) -> None:
 
 
 def settle_weight(keeper: LeaseKeeper, weight: int) -> None:
-    change_soon(keeper.store, keeper.key, charges.reweigh, keeper.holder.owner, weight)
     keeper.note_weight(weight)
+    change_soon(keeper.store, keeper.key, charges.reweigh, keeper.holder.owner, weight)
 
 
 def _charge(keeper: LeaseKeeper, cost: int) -> int:

@@ -6,7 +6,7 @@ from celery_dblock.policy import done, duplicates, redelivery, turns, waiters
 from celery_dblock.policy.model import Attempt, Limits, Outcome, Owner, Run, Wait
 from celery_dblock.policy.record import KEEP_EXPIRED_LEASE, Eviction, Holder, LockRecord, Start
 
-_MOST_UNLIMITED_HOLDERS = 16
+MOST_UNLIMITED_HOLDERS = 16
 """Without a concurrency limit, only this many holders are recorded, to keep the record small."""
 
 
@@ -20,9 +20,7 @@ def check(record: LockRecord, now: int, attempt: Attempt) -> Wait | None:
 
 def make_room(record: LockRecord, now: int, attempt: Attempt) -> tuple[Holder, ...]:
     """Evict expired holders if the call needs their place, or has their task id. Others may yet renew their leases."""
-    is_full = len(record.holders) + entries_for(attempt.limits) > (
-        attempt.limits.concurrency or _MOST_UNLIMITED_HOLDERS
-    )
+    is_full = len(record.holders) + entries_for(attempt.limits) > (attempt.limits.concurrency or MOST_UNLIMITED_HOLDERS)
     return evict(record, now, lambda holder: holder.expires <= now and (is_full or holder.task_id == attempt.call_id))
 
 
@@ -31,10 +29,14 @@ def entries_for(limits: Limits) -> int:
     return limits.weight if limits.concurrency else min(limits.weight, 1)
 
 
-def add_holder(record: LockRecord, now: int, attempt: Attempt, owner: Owner, start_before: Start | None) -> Run:
+def new_holder(now: int, attempt: Attempt, owner: Owner) -> Holder:
     limit, expires = attempt.limits.concurrency, now + attempt.limits.ttl
-    holder = Holder(expires, owner.id, now, attempt.task_id, attempt.number, owner.host, owner.pid, limit)
-    entries = entries_for(attempt.limits) if limit or len(record.holders) < _MOST_UNLIMITED_HOLDERS else 0
+    return Holder(expires, owner.id, now, attempt.task_id, attempt.number, owner.host, owner.pid, limit)
+
+
+def add_holder(record: LockRecord, now: int, attempt: Attempt, owner: Owner, start_before: Start | None) -> Run:
+    holder = new_holder(now, attempt, owner)
+    entries = entries_for(attempt.limits) if holder.limit or len(record.holders) < MOST_UNLIMITED_HOLDERS else 0
     if entries:
         record.holders = [*record.holders, *[holder] * entries]
     return Run(holder, bool(entries), start_before)

@@ -6,7 +6,7 @@ from celery_dblock.policy.model import Attempt, Limits, Wait
 from celery_dblock.policy.record import LockRecord, Window
 from celery_dblock.util.units import MILLISECOND, Rate
 
-_BUCKETS = 50
+BUCKETS = 50
 _MOST_WINDOWS = 9
 """A task's own rate and those of all its shared limits may have one key."""
 
@@ -27,13 +27,13 @@ def next_start(windows: Sequence[Window], rate: Rate, cost: int = 1) -> int:
     for latest, starts in reversed(_buckets(windows, rate)):
         counted += starts
         if counted > rate.starts:
-            return latest + _window_length(rate.period)
+            return latest + window_length(rate.period)
     return 0
 
 
 def starts_left(windows: Sequence[Window], now: int, rate: Rate) -> int:
     """Return how many starts the rate allows now."""
-    since = now - _window_length(rate.period)
+    since = now - window_length(rate.period)
     return rate.starts - sum(starts for latest, starts in _buckets(windows, rate) if latest > since)
 
 
@@ -41,7 +41,7 @@ def count_start(record: LockRecord, now: int, rates: Sequence[Rate], cost: int) 
     """Count a start in the windows of all the tasks that share the lock, but extend the life only of its own."""
     windows = record.windows
     for rate in rates:
-        own = Window(now + _window_length(rate.period), rate.starts, rate.period, _buckets(record.windows, rate))
+        own = Window(now + window_length(rate.period), rate.starts, rate.period, _buckets(record.windows, rate))
         windows = [*(window for window in windows if window.period != rate.period), own][-_MOST_WINDOWS:]
     if windows and cost:
         record.windows = [window._replace(buckets=_with_start(window, now, cost)) for window in windows]
@@ -51,7 +51,7 @@ def refund(record: LockRecord, now: int, charged_at: int, amount: int) -> None:
     """Take back some of what was counted at a time, from each window that it is still in."""
     record.windows = [
         window._replace(buckets=_without(window, charged_at, amount))
-        if charged_at + _window_length(window.period) > now
+        if charged_at + window_length(window.period) > now
         else window
         for window in record.windows
     ]
@@ -66,18 +66,22 @@ def with_override(rates: Sequence[Rate], new: Rate | None) -> list[Rate]:
 
 def latest_windows(record: LockRecord) -> list[Window]:
     """Return the windows of the call that started last."""
-    counted_at = [window.expires - _window_length(window.period) for window in record.windows]
+    counted_at = [window.expires - window_length(window.period) for window in record.windows]
     return [window for window, at in zip(record.windows, counted_at, strict=True) if at == counted_at[-1]]
 
 
 def spacing(rate: Rate) -> int:
     """Return the shortest gap between starts that the window allows for ever."""
-    return (_window_length(rate.period) + rate.period // _BUCKETS) // rate.starts
+    return (window_length(rate.period) + rate.period // BUCKETS) // rate.starts
 
 
-def _window_length(period: int) -> int:
+def window_length(period: int) -> int:
     """A start counts for a little more than the period, since the time from a decision to the task's body varies."""
-    return period + min(period // _BUCKETS, 100 * MILLISECOND) + 1
+    return period + min(period // BUCKETS, 100 * MILLISECOND) + 1
+
+
+def bucket_width(period: int) -> int:
+    return max(period // BUCKETS, 1)
 
 
 def _buckets(windows: Sequence[Window], rate: Rate) -> list[list[int]]:
@@ -87,8 +91,8 @@ def _buckets(windows: Sequence[Window], rate: Rate) -> list[list[int]]:
 
 def _with_start(window: Window, now: int, cost: int) -> list[list[int]]:
     """Starts are put together only where there may be too many to keep, since that makes them count for longer."""
-    length = _window_length(window.period)
-    width = max(window.period // _BUCKETS, 1) if max(window.starts, len(window.buckets)) > _BUCKETS else 1
+    length = window_length(window.period)
+    width = bucket_width(window.period) if max(window.starts, len(window.buckets)) > BUCKETS else 1
     buckets: list[list[int]] = []
     for latest, starts in [*window.buckets, [now, cost]]:
         if buckets and buckets[-1][0] // width == latest // width:
@@ -100,7 +104,7 @@ def _with_start(window: Window, now: int, cost: int) -> list[list[int]]:
 
 def _without(window: Window, charged_at: int, amount: int) -> list[list[int]]:
     """The charge may be gone, as after a reset. Then no later one is touched."""
-    buckets, width = window.buckets, max(window.period // _BUCKETS, 1)
+    buckets, width = window.buckets, bucket_width(window.period)
     for index, (latest, starts) in enumerate(buckets):
         if latest >= charged_at and latest // width == charged_at // width:
             return [*buckets[:index], *([[latest, starts - amount]] if starts > amount else []), *buckets[index + 1 :]]

@@ -173,7 +173,7 @@ _LISTS: dict[str, Any] = {"holders": Holder, "endings": Finished, "windows": Win
 _LISTS |= {"also_queued": Mark, "candidates": Burst, "resent": Mark, "lanes": Waiter}
 _LISTS |= {"overflows": Overflow, "adjustments": Mark}
 _SINGLES = {"start": Start, "line": Line, "burst": Burst, "ousted": Eviction, "back_off": Pause, "done": Done}
-_SINGLES |= dict.fromkeys(["queued", "pending", "overdue"], Mark)
+_SINGLES |= dict.fromkeys(["queued", "pending", "overdue", "older_worker"], Mark)
 PARTS = frozenset({*_LISTS, *_SINGLES, "origins"})
 
 
@@ -209,6 +209,8 @@ class LockRecord:
     """The ids of the latest refunds and extra charges, so that none is made twice."""
     back_off: Pause | None = None
     done: Done | None = None
+    older_worker: Mark | None = None
+    """A worker of the first release has held this busy lock lately. See `policy.shortcuts`."""
     _unknown: dict[str, Any] | None = None
 
     # These two are no parts, and `encode` leaves them out.

@@ -13,11 +13,15 @@ from typing import Any, NamedTuple
 
 from celery_dblock.errors import ConfigurationError
 from celery_dblock.stores.crowding import Crowding, OutOfFiles, ServerFull
+from celery_dblock.stores.edits import Edit, Edited
 from celery_dblock.stores.items import ItemConnection
-from celery_dblock.util.units import MINUTE
+from celery_dblock.util.units import MINUTE, SECOND
 
 GRACE = MINUTE
 """Expired records are kept for this long, so that versions, and with them fencing tokens, never go down."""
+
+CLOCK_STEP = SECOND
+"""If a record's version is further ahead of the store's clock than this, the clock has stepped back."""
 
 PAGE = 500
 PAGE_OF_KEYS = 10_000
@@ -87,11 +91,16 @@ class Connection(ItemConnection):
         return self.read(key)
 
     def swap_if(
-        self, guard: Guard, key: bytes, version: int, new: Record, earliest: int, latest: int
+        self, guard: Guard | None, key: bytes, version: int, new: Record, earliest: int, latest: int
     ) -> int | Reading | None:
-        """The same for `swap`. Only a store that swaps without reading needs to override this."""
-        self._check(guard)
+        """The same for `swap`, when the version is a guess. Only a store that swaps without reading overrides this."""
+        if guard:
+            self._check(guard)
         return self.swap(key, version, new, earliest, latest)
+
+    def edit(self, guard: Guard | None, key: bytes, edit: Edit, latest: int) -> Edited | None:
+        """Edit an open record, unless the store's clock is past `latest`. Returns None if the store declines."""
+        return None
 
     def _check(self, guard: Guard) -> None:
         if self.read(guard.key).record.version != guard.version:
@@ -148,6 +157,9 @@ class Backend(ABC):
 
     swaps_without_reading = False
     """True if a swap that loses returns the record, and version 0 matches an expired one. That saves the first read."""
+
+    makes_edits = False
+    """Whether its connections implement `edit`. Otherwise no record is opened."""
 
     @abstractmethod
     def connect(self, deadline: float) -> Connection: ...

@@ -3,15 +3,29 @@
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 from urllib.parse import quote
 
 from celery_dblock.errors import ConfigurationError
 from celery_dblock.settings import Settings
-from celery_dblock.stores.base import GRACE, NO_RECORD, Backend, Connection, Guard, GuardFailed, Reading, Record
+from celery_dblock.stores import edits
+from celery_dblock.stores.base import (
+    CLOCK_STEP,
+    GRACE,
+    NO_RECORD,
+    Backend,
+    Connection,
+    Guard,
+    GuardFailed,
+    Reading,
+    Record,
+)
 from celery_dblock.stores.collections import Collections
 from celery_dblock.stores.contention import ContentionBackoff
 from celery_dblock.stores.crowding import LostRace
+from celery_dblock.stores.edits import Shortcut
+from celery_dblock.stores.recent import RecentRecords
 from celery_dblock.stores.retrying import Retrier, time_allowed
 from celery_dblock.stores.rules import Data, Revision, Rule
 from celery_dblock.stores.watch import Watch
@@ -24,16 +38,22 @@ FORMAT = 1
 CLOCK_ERROR = 50 * MILLISECOND
 """When a rule is given an estimate of the store's time, the estimate may be this far behind."""
 
-CLOCK_STEP = SECOND
-"""If a record's version is further ahead of the store's clock than this, the clock has stepped back."""
-
 STEERING = "steering"
 """The key of the record that has the pauses and overrides. Every admission depends on it."""
 
 _CLOCK_RESOLUTION = 2 * MILLISECOND
-_MOST_RECENT_RECORDS = 128
 
-_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+@dataclass(slots=True)
+class _Update(Generic[T]):
+    """One call of `Store.revise`, over all its tries."""
+
+    key: bytes
+    revision: Revision[T]
+    shortcut: Shortcut[T] | None
+    guess: Record | None
+    is_blind: bool
+    """The caller has not seen the record, so it is worth asking for it in the same round trip as the swap."""
 
 
 class Store:
@@ -46,7 +66,7 @@ class Store:
         self._prefix = f"{quote(settings.namespace, safe='')}:"
         self._timeout = settings.timeout / SECOND
         self._clock_offset: int | None = None
-        self._recent: dict[bytes, Record] = {}
+        self._recent = RecentRecords()
         self._backoff = ContentionBackoff()
         self._retrier = Retrier(backend, self._timeout, self._backoff)
         self.pool = self._retrier.pool
@@ -75,26 +95,27 @@ class Store:
         known: Record | None = None,
         timeout: float | None = None,
         watch: Watch | None = None,
+        shortcut: Shortcut[T] | None = None,
     ) -> tuple[T, Record]:
-        """Do as `update` does, for a rule that chooses its own version, and may depend on a watched record."""
+        """Do as `update` does, for a rule that chooses its own version, and may depend on a watched record.
+
+        If the store takes the shortcut, the record is not known, and `NO_RECORD` is returned for it.
+        """
         stored_key = to_bytes(self._prefix + key)
         # Back off before an acquire, but never before a release (it passes `known`) or a renewal (it passes `timeout`).
-        if stored_key in self._backoff and known is None and timeout is None:
+        if stored_key in self._backoff and known is None and timeout is None and not self._recent.is_open(stored_key):
             time.sleep(min(self._backoff.pause(stored_key), time_allowed(self._timeout) / 10))
-        if known is None and self.backend.swaps_without_reading:
-            known = self._recent.get(stored_key, NO_RECORD)
-        guesses = [known] if known else []
+        guess = known or (self._recent.guess(stored_key) if self.backend.swaps_without_reading else None)
+        update = _Update(stored_key, revision, shortcut, guess, is_blind=not (known and known.version))
         if watch:
-            return self.retrying(self._try_watching, stored_key, revision, guesses, watch, timeout=timeout)
-        return self.retrying(self._try_revision, stored_key, revision, guesses, timeout=timeout)
+            return self.retrying(self._try_watching, update, watch, timeout=timeout)
+        return self.retrying(self._try_update, update, timeout=timeout)
 
-    def _try_watching(
-        self, connection: Connection, key: bytes, revision: Revision[T], guesses: list[Record], watch: Watch
-    ) -> tuple[T, Record]:
+    def _try_watching(self, connection: Connection, update: _Update[T], watch: Watch) -> tuple[T, Record]:
         while True:
             asked_at, guard = time.monotonic(), watch.guard
             try:
-                outcome = self._try_revision(connection, key, revision, guesses, guard)
+                outcome = self._try_update(connection, update, guard)
             except GuardFailed:
                 record, clock = connection.read(guard.key)
                 watch.replace(record.version, self._data(guard.key, record, clock))
@@ -102,41 +123,46 @@ class Store:
                 watch.checked_at = asked_at
                 return outcome
 
-    def _try_revision(
-        self,
-        connection: Connection,
-        key: bytes,
-        revision: Revision[T],
-        guesses: list[Record],
-        guard: Guard | None = None,
-    ) -> tuple[T, Record]:
+    def _try_update(self, connection: Connection, update: _Update[T], guard: Guard | None = None) -> tuple[T, Record]:
         """Read the record, run the rule, and swap.
 
         With a guess of the record, this first tries the guess and an estimated time, and reads only if the swap then
-        fails. The guess is taken off its list, so that the next try starts with a read. The guard goes with each
-        round trip until the record has been seen.
+        fails. The guess is used up, so that the next try starts with a read. The guard goes with each round trip until
+        the record has been seen. An open record is edited instead, if the store accepts that.
         """
-        if guesses and (clock := self.clock()):
-            record, guessed = guesses.pop(), True
+        key, guess, update.guess = update.key, update.guess, None
+        if self._recent.is_open(key):
+            if edited := self._try_edit(connection, update, guard):
+                return edited
+            guess = None
+        if guess and (clock := self.clock()):
+            record, guessed = guess, True
         else:
             (record, clock), guessed, guard = _read(connection, key, guard), False, None
             self._set_clock(clock)
+        has_closed = False
         while True:
-            result, data, expires, version = revision(self._data(key, record, clock), record, clock)
-            reading = None
+            result, data, expires, version = update.revision(self._data(key, record, clock), record, clock)
+            reading, is_open = None, not guessed and edits.is_open(record.body, clock)
             if data is not None:
-                new = Record(version, max(expires, version), _encode({"format": FORMAT, **data}) if data else "")
+                if is_open and (edited := self._try_edit(connection, update, None)):
+                    return edited
+                new = Record(version, max(expires, version), _body(data))
                 latest = clock + (CLOCK_ERROR if guessed else GRACE // 2)
                 if record.version > clock + CLOCK_STEP:
                     # A SQL statement that stalls after reading the clock sees this too. The swap tells the two apart.
                     latest = min(latest, record.version)
                 swap = key, record.version, new, clock - _CLOCK_RESOLUTION, latest
-                answer = connection.swap_if(guard, *swap) if guard else connection.swap(*swap)
+                is_plain = not (guard or (guessed and update.is_blind))
+                answer = connection.swap(*swap) if is_plain else connection.swap_if(guard, *swap)
                 if isinstance(answer, int):
-                    self._set_clock(answer)
-                    self._note_write(key, new)
+                    self._note_write(key, new, answer)
                     return result, new
-                if not guessed:
+                if is_open and not has_closed:
+                    # Edits never lose a race, so they could starve this swap. Stop them, and try again at once.
+                    connection.edit(None, key, edits.Close(), clock + GRACE)
+                    has_closed, answer = True, None
+                elif not guessed:
                     self._backoff.note_lost_race(key)
                     raise LostRace(key=key)
                 reading = answer
@@ -145,6 +171,16 @@ class Store:
                 return result, record
             (record, clock), guessed, guard = reading or _read(connection, key, guard), False, None
             self._set_clock(clock)
+
+    def _try_edit(self, connection: Connection, update: _Update[T], guard: Guard | None) -> tuple[T, Record] | None:
+        if update.shortcut is None or (edit := update.shortcut.edit()) is None:
+            return None
+        # The bound keeps an edit that has been stuck in the network from being made long after it was given up.
+        if (edited := connection.edit(guard, update.key, edit, self.clock() + CLOCK_STEP)) is None:
+            self._recent.pop(update.key, None)
+            return None
+        self._note_write(update.key, None, 0)
+        return update.shortcut.result(edited), NO_RECORD
 
     def clock(self) -> int:
         """Estimate the store's time. This is 0 until the store has answered once."""
@@ -209,15 +245,12 @@ class Store:
             # The reply took time to arrive, so this estimate is behind the store's clock, and never ahead of it.
             self._clock_offset = now - time.monotonic_ns() // 1000
 
-    def _note_write(self, key: bytes, record: Record) -> None:
+    def _note_write(self, key: bytes, record: Record | None, now: int) -> None:
+        self._set_clock(now)
         if key in self._backoff:
             self._backoff.note_write(key)
-        if not record.body:
-            self._recent.pop(key, None)
-        elif self.backend.swaps_without_reading:
-            if len(self._recent) >= _MOST_RECENT_RECORDS:
-                self._recent.clear()
-            self._recent[key] = record
+        if self.backend.swaps_without_reading:
+            self._recent.note_write(key, record)
 
     def _data(self, key: bytes, record: Record, clock: int) -> Data:
         if record.expires <= max(clock, record.version) or not record.body:
@@ -237,3 +270,9 @@ class Store:
 
 def _read(connection: Connection, key: bytes, guard: Guard | None) -> Reading:
     return connection.read_if(guard, key) if guard else connection.read(key)
+
+
+def _body(data: Data) -> str:
+    if edits.SUMMARY in data:
+        return edits.lay_out(data)
+    return edits.encode({"format": FORMAT, **data}) if data else ""

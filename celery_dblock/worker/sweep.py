@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection
 
 from celery_dblock.locks import alarms
 from celery_dblock.locks.alarms import Alarm
+from celery_dblock.stores.base import CLOCK_STEP
 from celery_dblock.stores.items import Item, Range
-from celery_dblock.stores.store import CLOCK_STEP, Store
+from celery_dblock.stores.store import Store
 from celery_dblock.util.units import SECOND
 
 PAGE = 100

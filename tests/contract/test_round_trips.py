@@ -12,7 +12,7 @@ from celery_dblock.util.units import MINUTE
 from tests.support.proxy import WRITE
 from tests.support.racing import as_task
 
-BUDGETS = {"redis": 2, "mysql": 3, "mariadb": 3, "postgresql": 3}
+BUDGETS = {"redis": 2, "mysql": 2, "mariadb": 2, "postgresql": 2}
 
 
 @pytest.fixture(params=BUDGETS)

@@ -93,5 +93,5 @@ class Proxy(contextlib.AbstractContextManager):
         return True
 
 
-WRITE = rb"INSERT|UPDATE|EVALSHA\r\n[\s\S]*\r\n\d+ \d+ \d+ \d+ "
-"""Matches a swap in SQL and in Redis."""
+WRITE = rb"INSERT|UPDATE|EVALSHA\r\n[\s\S]*\r\n(\d+ \d+ \d+ \d+ |\d{16}\r\n\$)"
+"""Matches a swap or an edit, in SQL and in Redis."""

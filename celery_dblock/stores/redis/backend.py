@@ -21,6 +21,8 @@ from celery_dblock.stores.base import (
     Record,
 )
 from celery_dblock.stores.deadlines import call_with_deadline
+from celery_dblock.stores.edits import Edit, Edited
+from celery_dblock.stores.redis import edits
 from celery_dblock.stores.redis.clients import REDIS_ERRORS, ClientFactory, ClusterClient
 from celery_dblock.stores.redis.items import RedisItems
 from celery_dblock.stores.redis.scripts import Script
@@ -63,7 +65,7 @@ class RedisBackend(Backend):
     transient_errors = REDIS_ERRORS
     timeout_errors = (TimeoutError, redis.exceptions.TimeoutError)
     needs_pruning = False
-    swaps_without_reading = True
+    swaps_without_reading = makes_edits = True
 
     def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
         self.label = redact(url)
@@ -100,6 +102,11 @@ class RedisConnection(RedisItems, Connection):
         argument = b"%d %d %d %d %d %d %b" % (lifetime, version, earliest, latest, new.version, new.expires, body)
         reply = self._run_script(key, argument, guard)
         return reply if isinstance(reply, int) else _reading(key, reply)
+
+    def edit(self, guard: Guard | None, key: bytes, edit: Edit, latest: int) -> Edited | None:
+        keys, version = self._keys_with(guard, key), guard.version if guard else 0
+        reply = edits.SCRIPTS[type(edit)].run(self._client, self.deadline, keys, version, latest, *edit)
+        return Edited.of(reply) if reply else None
 
     def page(self, prefix: bytes, cursor: Any) -> Page:
         keys, cursor = self.keys(prefix, cursor, PAGE)
@@ -140,15 +147,21 @@ class RedisConnection(RedisItems, Connection):
             return {}  # This user may not run INFO.
 
     def _run_script(self, key: bytes, argument: bytes, guard: Guard | None = None) -> Any:
-        if guard and isinstance(self._client, ClusterClient):
+        if guard is None:
+            return _SCRIPT.run(self._client, self.deadline, [self._prefix + key], argument)
+        if (
+            reply := _SCRIPT.run(self._client, self.deadline, self._keys_with(guard, key), argument, guard.version)
+        ) is None:
+            raise GuardFailed
+        return reply
+
+    def _keys_with(self, guard: Guard | None, key: bytes) -> list[bytes]:
+        if guard and not isinstance(self._client, ClusterClient):
+            return [self._prefix + key, self._prefix + guard.key]
+        if guard:
             # The two keys may be on different nodes.
             self._check(guard)
-        elif guard:
-            keys = [self._prefix + key, self._prefix + guard.key]
-            if (reply := _SCRIPT.run(self._client, self.deadline, keys, argument, guard.version)) is None:
-                raise GuardFailed
-            return reply
-        return _SCRIPT.run(self._client, self.deadline, [self._prefix + key], argument)
+        return [self._prefix + key]
 
 
 def _reading(key: bytes, reply: bytes) -> Reading:

@@ -24,9 +24,11 @@ from celery_dblock.stores.base import (
     Record,
 )
 from celery_dblock.stores.crowding import Crowding, FileLocked, LostRace, SlowAnswer
+from celery_dblock.stores.edits import Edit, Edited
 from celery_dblock.stores.sql.engines import EngineCallback, SessionFactory
 from celery_dblock.stores.sql.items import ItemStatements, SqlItems
-from celery_dblock.stores.sql.sessions import Session
+from celery_dblock.stores.sql.sessions import Answer, Batch, Session, Statement
+from celery_dblock.stores.sql.shortcuts import ShortcutStatements
 from celery_dblock.stores.urls import redact, secrets_of
 from celery_dblock.util.sql_errors import is_contention, is_server_timeout
 
@@ -96,7 +98,12 @@ class SqlBackend(Backend):
         self.page = sa.select(clock, columns.name, *record).where(*in_range).order_by(columns.name).limit(PAGE)
         live = sa.select(columns.name).where(*in_range, columns.expires > clock)
         self.keys = live.order_by(columns.name).limit(PAGE_OF_KEYS)
-        self.items = ItemStatements(self.table, clock, self._sessions.dialect)
+        self.items = ItemStatements(self.table, clock, dialect := self._sessions.dialect)
+        self.shortcuts = ShortcutStatements(self.table, clock, dialect)
+        has_batches = dialect.driver in ("pymysql", "mysqldb")
+        self.swaps_without_reading = self.makes_edits = (
+            has_batches if self.shortcuts.is_mysql else dialect.update_returning
+        )
 
     def schema(self) -> str:
         return f"{str(CreateTable(self.table).compile(dialect=self._sessions.dialect)).strip()};"
@@ -106,6 +113,8 @@ class SqlBackend(Backend):
         connection.deadline = deadline
         try:
             connection.ensure_table(self._create_table)
+            if self.shortcuts.is_mysql and self.makes_edits and not connection.takes_batches():
+                self.swaps_without_reading = self.makes_edits = False
         except BaseException:
             connection.close()
             raise
@@ -139,6 +148,13 @@ class SqlConnection(SqlItems, Connection):
             # If two processes race to create it, the loser's error makes the store reconnect and find the table.
             self._session.execute(CreateTable(self._sql.table, if_not_exists=True), {}, self.deadline)
 
+    def takes_batches(self) -> bool:
+        """A proxy may refuse them, and so does a connection that the user's own function has made."""
+        try:
+            return bool(self._session.execute(Batch("SELECT 1; SELECT 1"), {}, self.deadline)[0])
+        except (sa.exc.ProgrammingError, sa.exc.NotSupportedError):
+            return False
+
     def read(self, key: bytes) -> Reading:
         [(now, *record)], _ = self._session.execute(self._sql.read, {"key": key}, self.deadline)
         return Reading(NO_RECORD if record[0] is None else Record(*record), now)
@@ -155,6 +171,35 @@ class SqlConnection(SqlItems, Connection):
         if version:
             return 0 if self._write(self._sql.update, key=key, seen=version, **values) else None
         return 0 if self._write(self._sql.insert, name=key, **values) else None
+
+    def swap_if(
+        self, guard: Guard | None, key: bytes, version: int, new: Record, earliest: int, latest: int
+    ) -> int | Reading | None:
+        if not self._sql.swaps_without_reading:
+            return super().swap_if(guard, key, version, new, earliest, latest)
+        values = {"key": key, "seen": version, "earliest": earliest, "latest": latest, **_guarding(guard)}
+        values |= {"new_version": new.version, "new_expires": new.expires, "new_body": new.body}
+        rows, written = self._try_write(self._sql.shortcuts.swap(not version, guard is not None), values)
+        if not rows:
+            return 0 if written else None
+        [(now, guard_version, *record)] = rows
+        if not self._sql.shortcuts.is_mysql:
+            written = record.pop()
+        elif written == 1 and not version:
+            # MySQL gives this count both for a row that it has inserted, and for one that it has left alone.
+            written = tuple(record) == new
+        if written:
+            return int(now)
+        if guard and guard_version != guard.version:
+            raise GuardFailed
+        return Reading(NO_RECORD if record[0] is None else Record(*record), now)
+
+    def edit(self, guard: Guard | None, key: bytes, edit: Edit, latest: int) -> Edited | None:
+        if not self._sql.makes_edits:
+            return None
+        values = {"key": key, "latest": latest, **edit._asdict(), **_guarding(guard)}
+        rows, written = self._try_write(self._sql.shortcuts.edit(type(edit), guard is not None), values)
+        return Edited.of(rows[0][0]) if rows and (written or not self._sql.shortcuts.is_mysql) else None
 
     def page(self, prefix: bytes, cursor: Any) -> Page:
         rows, _ = self._session.execute(self._sql.page, _bounds(prefix, cursor), self.deadline)
@@ -173,12 +218,19 @@ class SqlConnection(SqlItems, Connection):
         self._session.close()
 
     def _write(self, statement: sa.Executable, **values: Any) -> bool:
+        return self._try_write(statement, values)[1] != 0
+
+    def _try_write(self, statement: Statement, values: dict[str, Any]) -> Answer:
         try:
-            return self._session.execute(statement, values, self.deadline)[1] != 0
+            return self._session.execute(statement, values, self.deadline)
         except DBAPIError as error:
             if isinstance(error, IntegrityError) or isinstance(self._sql.as_crowding(error), LostRace):
-                return False
+                return (), 0
             raise
+
+
+def _guarding(guard: Guard | None) -> dict[str, Any]:
+    return {"guard": guard.key, "guard_version": guard.version} if guard else {}
 
 
 def _bounds(prefix: bytes, cursor: bytes | None) -> dict[str, bytes]:

@@ -9,6 +9,7 @@ from celery_dblock.errors import ConfigurationError
 
 _MODE_SPELLINGS = ("ssl_mode", "sslmode")
 _MODES = ("DISABLED", "PREFERRED", "REQUIRED", "VERIFY_CA", "VERIFY_IDENTITY")
+_MULTI_STATEMENTS = 1 << 16
 _TLS_FILES = ("ca", "capath", "cert", "key", "key_password", "password", "cipher")
 
 
@@ -23,10 +24,16 @@ def create_engine(url: sa.URL, connect_args: dict[str, Any], **options: Any) -> 
     elif mode:
         arguments["ssl_mode"] = mode
     engine = sa.create_engine(url.set(query=query), connect_args=arguments, **options)
+    sa.event.listen(engine, "do_connect", _allow_batches)
     # Whoever uses mysqlclient's own spelling, ssl_mode, gets what mysqlclient makes of it.
     if mode == "REQUIRED" and not is_pymysql and "ssl_mode" not in {*url.query, *connect_args}:
         sa.event.listen(engine, "connect", _insist_on_tls)
     return engine
+
+
+def _allow_batches(_dialect: object, _record: object, _arguments: object, parameters: dict[str, Any]) -> None:
+    """An argument of our own would replace the flags that SQLAlchemy sets."""
+    parameters["client_flag"] = parameters.get("client_flag", 0) | _MULTI_STATEMENTS
 
 
 def _take_mode(*places: dict[str, Any]) -> str | None:

@@ -5,7 +5,7 @@ import socket
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
@@ -16,7 +16,14 @@ from celery_dblock.util.threads import native, register_at_fork, watchdog
 
 T = TypeVar("T")
 
-Statement = sa.Executable | str
+
+class Batch(NamedTuple):
+    """Statements that go to MySQL in one round trip. The last one reads, and the one before it writes."""
+
+    text: str
+
+
+Statement = sa.Executable | Batch | str
 """Text goes to the driver as it is, with its values by position."""
 
 Values = Mapping[str, Any] | tuple[Any, ...]
@@ -38,9 +45,25 @@ class Session:
         self._connection = connection
 
     def execute(self, statement: Statement, values: Values, deadline: float) -> Answer:
+        if isinstance(statement, Batch):
+            return self._execute_batch(statement, values)
         run: Any = self._connection.exec_driver_sql if isinstance(statement, str) else self._connection.execute
         result = run(statement, values)
         return (result.all(), 0) if result.returns_rows else ((), result.rowcount)
+
+    def _execute_batch(self, batch: Batch, values: Values) -> Answer:
+        """SQLAlchemy reads only the first of several results, so this uses the driver's cursor."""
+        dialect = self._connection.dialect
+        driver_error = dialect.loaded_dbapi.Error
+        try:
+            with contextlib.closing(self._connection.connection.cursor()) as cursor:
+                cursor.execute(batch.text, values)
+                for _ in range(batch.text.count(";")):
+                    written = cursor.rowcount
+                    cursor.nextset()
+                return cursor.fetchall(), written
+        except driver_error as error:
+            raise DBAPIError.instance(None, None, error, driver_error, dialect=dialect) from None
 
     def close(self) -> None:
         with contextlib.suppress(SQLAlchemyError, OSError):
