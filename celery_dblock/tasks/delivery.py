@@ -7,6 +7,7 @@ The main process attaches a `Delivery` to the request. A call that must wait ans
 from typing import Any, NamedTuple
 
 from celery.app.task import Context
+from celery.exceptions import Ignore
 
 from celery_dblock.policy.model import Wait
 from celery_dblock.waiting.model import Call, Lane
@@ -104,3 +105,9 @@ class Hold(NamedTuple):
     delay: float
     headers: dict[str, Any]
     event: Event
+
+
+def is_refusal(error: BaseException | None) -> bool:
+    """Whether this is the ``Ignore`` of a call that we have dropped, deferred or discarded, and not a task's own."""
+    answer = error.args[0] if isinstance(error, Ignore) and error.args else None
+    return isinstance(answer, Event | Hold | Park | Stay | Superfluous)

@@ -10,7 +10,6 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from celery import Task, signals
 from celery.app.task import Context
-from celery.exceptions import Ignore
 
 from celery_dblock.tasks import Args, CeleryTask, Kwargs, headers, results, suspended
 from celery_dblock.tasks.execution import Execution, execute
@@ -83,12 +82,9 @@ def _wrap_call(cls: type[CeleryTask]) -> None:
         body = partial(inner, task) if has_own_call or execution.is_direct else task.run
         try:
             result = execute(execution, body, args, kwargs)
-        except BaseException as error:
-            if execution.may_run or not isinstance(error, Ignore):
-                execution.release_if_interrupted()
-                raise
-            # Celery formats each frame of the traceback twice, and shows none. That is most of a refusal's cost.
-            raise error.with_traceback(None) from None
+        except BaseException:
+            execution.release_if_interrupted()
+            raise
         if execution.is_suspended:
             signals.task_postrun.connect(_on_postrun)
         return result

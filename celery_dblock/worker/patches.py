@@ -81,6 +81,7 @@ def _on_worker_init(sender: WorkController, **_: object) -> None:
         _extend_requests(app, concurrency.get_implementation(sender.pool_cls))  # type: ignore[attr-defined]
         _check_slots_of_plain_tasks(app)
         _add_intake(app)
+        _skip_tracebacks_of_refusals()
     else:
         signals.task_received.connect(_patch_for_a_slot)
 
@@ -103,6 +104,7 @@ def _on_child_init(sender: str | None, **_: object) -> None:
     _unpatched_child.append(app := app_or_default())
     if bootstep.uses_dblock(app):
         _patch_child(sender)
+        _skip_tracebacks_of_refusals()
 
 
 def _extend_requests(app: Celery, pool: type) -> None:
@@ -115,6 +117,36 @@ def _extend_requests(app: Celery, pool: type) -> None:
     for task in app.tasks.values():
         task.Request = extended(symbol_by_name(task.Request), pool)  # type: ignore[assignment]
     signals.task_revoked.connect(on_revoked)
+
+
+def _skip_tracebacks_of_refusals() -> None:
+    """Patch: the tracer's ``ExceptionInfo`` and ``handle_ignore``, for the ``Ignore`` of a refused call alone.
+
+    Celery copies and formats its traceback twice, sends that to the main process, and never shows it. That takes
+    several times as long as a whole empty task. It also prepares a log line, whether or not that will be written.
+    """
+    import logging
+    import sys
+
+    from billiard.einfo import ExceptionInfo
+    from celery.app import trace
+
+    from celery_dblock.tasks.delivery import is_refusal
+
+    def exception_info(*args: Any, **kwargs: Any) -> ExceptionInfo:
+        if args or "exc_info" in kwargs or not is_refusal(error := sys.exc_info()[1]):
+            return ExceptionInfo(*args, **kwargs)
+        info = ExceptionInfo.__new__(ExceptionInfo)
+        vars(info).update(type=type(error), exception=error, traceback="", **kwargs)
+        return info
+
+    def handle_ignore(info: Any, *args: Any, **kwargs: Any) -> None:
+        if trace.logger.isEnabledFor(logging.INFO) or not is_refusal(info.retval):
+            inner(info, *args, **kwargs)
+
+    if vars(trace)["ExceptionInfo"] is ExceptionInfo:
+        vars(trace)["ExceptionInfo"], inner = exception_info, trace.TraceInfo.handle_ignore
+        trace.TraceInfo.handle_ignore = handle_ignore  # type: ignore[method-assign, assignment]
 
 
 def _add_intake(app: Celery) -> None:

@@ -10,7 +10,7 @@ from celery.worker.request import Request
 
 from celery_dblock.beat.headers import ENTRY
 from celery_dblock.tasks import CeleryTask, fates
-from celery_dblock.tasks.delivery import Event, Hold, Park, Stay, Superfluous
+from celery_dblock.tasks.delivery import is_refusal
 from celery_dblock.tasks.options import options_of
 from celery_dblock.tasks.wrapping import locking_class
 from celery_dblock.worker.waiting_request import WaitingRequest, error_in
@@ -87,7 +87,7 @@ def keys_of(task: CeleryTask, request: Request | Context) -> list[str]:
 def _fate_of(error: BaseException, acks_late: bool) -> tuple[str, str | None] | None:
     """There is none if the call goes on, or if it is dropped or revoked, which is noted where that is decided."""
     if isinstance(error, Ignore):
-        if error.args and isinstance(error.args[0], Event | Hold | Park | Stay | Superfluous):
+        if is_refusal(error):
             return None
         return "ignored", "replaced" if error.args == ("Replaced by new task",) else None
     if isinstance(error, Retry | Terminated) or (isinstance(error, Reject) and error.requeue and acks_late):  # type: ignore[attr-defined]
