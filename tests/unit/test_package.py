@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 
 import celery_dblock
 from celery_dblock import signals
@@ -78,7 +79,35 @@ def test_every_public_name_option_and_setting_is_in_the_reference():
     assert [name for name in names if not re.search(rf"`(task\.)?{name}\b", reference)] == []
 
 
+def prose_of(page):
+    """A page without its code blocks, in which a comment looks like a heading."""
+    return re.sub(r"^ *```.*?^ *```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors_of(page):
+    """The anchors that GitHub gives to a page's headings. It numbers those that repeat."""
+    headings = re.findall(r"^#+ +(.+)", re.sub(r"\]\([^)]*\)", "", prose_of(page)), re.MULTILINE)
+    counts = Counter(re.sub(r"[^\w -]", "", heading.strip().lower()).replace(" ", "-") for heading in headings)
+    return {f"{anchor}-{number}" if number else anchor for anchor, count in counts.items() for number in range(count)}
+
+
+def broken_links_of(page):
+    # A target with a colon is a URL.
+    for target in re.findall(r"\]\(([^):]+)\)", re.sub(r"`[^`]*`", "", prose_of(page))):
+        path, _, anchor = target.partition("#")
+        linked = page.parent / path if path else page
+        if not linked.exists() or (anchor and linked.suffix == ".md" and anchor not in anchors_of(linked)):
+            yield target
+
+
 def test_links_between_the_docs_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target in re.findall(r"\]\(([^)#:]+)[^):]*\)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+    assert [f"{page.relative_to(ROOT)}: {target}" for page in pages for target in broken_links_of(page)] == []
+
+
+def test_a_link_to_a_missing_page_or_heading_is_noticed(tmp_path):
+    good = ["page.md", "#the-stores-clock", "page.md#the-stores-clock-1", "https://example.invalid/#nowhere"]
+    bad = ["other.md", "#a-comment", "page.md#the-stores-clock-2"]
+    links = " ".join(f"[`text`]({target})" for target in good + bad)
+    (page := tmp_path / "page.md").write_text("## The `store`'s clock\n" * 2 + f"```sh\n# A comment\n```\n{links}")
+    assert list(broken_links_of(page)) == bad
