@@ -1,27 +1,24 @@
 """`claim_rows`. A claim is an open transaction that holds row locks."""
 
-import itertools
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
 from celery_dblock.errors import ConfigurationError
 from celery_dblock.rows import locking
+from celery_dblock.rows.locking import Query, Rows
+from celery_dblock.rows.named_locks import NamedLocks
 from celery_dblock.rows.queries import bracketed, table_of
 from celery_dblock.util import jitter
 from celery_dblock.util.sql_errors import is_contention
 
-_METHODS = {
-    "mysql": locking.on_mysql,
-    "mariadb": locking.on_mysql,
-    "postgresql": locking.on_postgresql,
-    "sqlite": locking.on_sqlite,
-}
+_DIALECTS = ("mysql", "mariadb", "postgresql", "sqlite")
 
 
 @dataclass(frozen=True)
@@ -59,24 +56,36 @@ def claim_rows(engine: sa.Engine, query: sa.Select[Any], limit: int = 1) -> Iter
             for row in claim.rows:
                 claim.connection.execute(outbox.delete().where(outbox.c.id == row.id))
     """
-    if not isinstance(engine, sa.Engine) or engine.dialect.name not in _METHODS:
+    if not isinstance(engine, sa.Engine) or engine.dialect.name not in _DIALECTS:
         raise ConfigurationError("claim_rows needs a SQLAlchemy Engine for MySQL, MariaDB, PostgreSQL or SQLite")
     if type(limit) is not int or limit < 1:
         raise ConfigurationError(f"claim_rows: limit={limit!r} is not valid: give a whole number above zero")
     table, query = table_of(query), bracketed(query)
     with engine.connect() as connection:
         _set_isolation(connection)
-        for tries in itertools.count():
-            try:
-                rows = list(_METHODS[engine.dialect.name](connection, query, table, limit))
-                break
-            except DBAPIError as error:
-                if not is_contention(error):
-                    raise
-                connection.rollback()
-                time.sleep(jitter.backoff(tries, 0.005, 0.5))
-        yield Claim(rows, connection)
-        connection.commit()
+        names = NamedLocks(connection)
+        try:
+            yield Claim(list(_lock_rows(names, connection, query, table, limit)), connection)
+            connection.commit()
+        finally:
+            # The claim may have been committed, so it must not seem to have failed.
+            with suppress(SQLAlchemyError):
+                names.release()
+
+
+def _lock_rows(names: NamedLocks, connection: sa.Connection, query: Query, table: sa.Table, limit: int) -> Rows:
+    methods = {"postgresql": locking.on_postgresql, "sqlite": locking.on_sqlite}
+    method, tries = methods.get(connection.dialect.name) or partial(locking.on_mysql, names), 0
+    while True:
+        try:
+            return method(connection, query, table, limit)
+        except DBAPIError as error:
+            if not is_contention(error):
+                raise
+            connection.rollback()
+            names.release()
+            time.sleep(jitter.backoff(tries, 0.005, 0.5))
+            tries += 1
 
 
 def _set_isolation(connection: sa.Connection) -> None:

@@ -10,11 +10,14 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from celery_dblock.rows.named_locks import NamedLocks
+
 Key = tuple[Any, ...]
 Rows = Sequence[sa.Row[Any]]
 Query = sa.Select[Any]
 
 _PROBE_SIZE = 64
+_TRIES_BY_NAME = 3
 
 
 def on_postgresql(connection: sa.Connection, query: Query, table: sa.Table, limit: int) -> Rows:
@@ -33,8 +36,23 @@ def on_sqlite(connection: sa.Connection, query: Query, table: sa.Table, limit: i
     return connection.execute(query.limit(limit)).all()
 
 
-def on_mysql(connection: sa.Connection, query: Query, table: sa.Table, limit: int) -> Rows:
+def on_mysql(names: NamedLocks, connection: sa.Connection, query: Query, table: sa.Table, limit: int) -> Rows:
     """MySQL locks all that it reads, so candidates are read with no lock, and then locked by key."""
+    candidates = _keys_of(query, table)
+    for _ in range(_TRIES_BY_NAME):
+        keys = names.take_first(candidates, table, limit)
+        if len(keys) == limit and (rows := _take(connection, query, table, keys, accept_fewer=False)):
+            return rows
+        names.release()
+        if limit > 1 or not keys:
+            break
+        # The row has just been finished, or is held by something that takes no named lock.
+        candidates = candidates.where(~_among(table, keys))
+    return _search(connection, query, table, limit)
+
+
+def _search(connection: sa.Connection, query: Query, table: sa.Table, limit: int) -> Rows:
+    """Go by the row locks alone. That is slower, but finds a free row behind any number of held ones."""
     tried: set[Key] = set()
     size = max(_PROBE_SIZE, 2 * limit)
     while True:

@@ -21,6 +21,11 @@ def is_server_timeout(error: DBAPIError) -> bool:
     return _code(error) in _TIMEOUTS
 
 
+def is_unsupported(error: DBAPIError) -> bool:
+    """Whether a MySQL cluster or proxy lacks something that a single server has."""
+    return _code(error) in (1105, 1235)
+
+
 def _code(error: DBAPIError) -> object:
     cause = error.orig
     if cause is None or not cause.args:

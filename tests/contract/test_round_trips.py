@@ -34,7 +34,7 @@ def trips(link, action):
 
 
 @pytest.mark.parametrize("options", [{}, {"lock_rate": "100/m"}, {"lock_interval": 600}], ids=str)
-def test_a_run_takes_two_round_trips_on_redis_and_three_on_sql(wired, options):
+def test_a_run_takes_two_round_trips(wired, options):
     link, app, budget = wired
     task = as_task(app, lambda key: key, name="task", base=SingletonTask, **options)
     for key in [1, 2] if "lock_interval" in options else [1, 1, 2]:

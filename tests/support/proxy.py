@@ -5,6 +5,7 @@ import re
 import select
 import socket
 import threading
+import time
 
 from tests.support.processes import free_port
 
@@ -13,9 +14,11 @@ class Proxy(contextlib.AbstractContextManager):
     """Stands between `url` and its clients, which use `self.url`.
 
     `mode` is "pass", "refuse" (new connections are closed at once), or "silent" (nothing is passed either way).
+    `latency` is how many seconds to add to each round trip.
     """
 
-    def __init__(self, url):
+    def __init__(self, url, latency=0):
+        self._latency = latency
         self._target = int(re.search(r"127\.0\.0\.1:(\d+)", url)[1])
         self._listener = socket.create_server(("127.0.0.1", port := free_port()), backlog=512)
         self.url = url.replace(f":{self._target}", f":{port}")
@@ -78,6 +81,8 @@ class Proxy(contextlib.AbstractContextManager):
                 if not (data := source.recv(1 << 16)) or (source is server and doomed):
                     return
                 if source is client:
+                    if self._latency:
+                        time.sleep(self._latency)
                     if self.recording:
                         self.requests.append(data)
                     doomed = doomed or self._takes("lose_reply_to", data)
