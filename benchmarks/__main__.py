@@ -3,8 +3,8 @@ import importlib
 
 from tests.support.servers import Servers
 
-NAMES = ["throughput", "costs", "drain", "waiting", "limits", "beat", "schedules", "rows", "scale"]
-NAMES += ["history", "dashboard"]
+NAMES = ["throughput", "costs", "contention", "drain", "waiting", "limits", "beat", "schedules", "rows"]
+NAMES += ["scale", "history", "dashboard"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Measure, and print Markdown tables.")
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)} (default: all)")

@@ -3,7 +3,16 @@
 import contextlib
 import time
 
+import psutil
+
 from tests.support.project import Project
+
+BARE_LIMITER = """
+local count = redis.call('INCR', KEYS[1])
+if count == 1 then redis.call('EXPIRE', KEYS[1], ARGV[2]) end
+return count <= tonumber(ARGV[1]) and 1 or 0
+"""
+"""The least that a shared rate can cost: one round trip, for a fixed window, with no lease."""
 
 _TASK = """
 done = os.open(journal.folder / "done", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
@@ -29,7 +38,7 @@ _WITHOUT_US = "from celery_dblock.worker import patches\nsignals.worker_init.dis
 # Each peer keeps its first connection for good, which would leave a sender on an earlier contender's database.
 _SET_UPS = {
     "unlocked": "options = {}",
-    # The least that a refusal in a worker can cost.
+    # A refusal as Celery itself offers it.
     "unlocked, raises Ignore": (
         "from celery import Task, exceptions\n"
         "class Refusing(Task):\n"
@@ -49,6 +58,21 @@ _SET_UPS = {
         "from celery_singleton import Singleton, backends; backends._backend = None\n"
         "app.conf.singleton_backend_url = app.conf.broker_url\n"
         "options = dict(base=Singleton)"
+    ),
+    "celery-heimdall": (
+        "from celery_heimdall import HeimdallTask, RateLimit\n"
+        "options = dict(base=HeimdallTask, heimdall={'key': 'shared', 'rate_limit': RateLimit((1_000_000, 60))})"
+    ),
+    "bare Lua limiter": (
+        "import redis\nfrom celery import Task\n"
+        f"admits = redis.Redis.from_url(app.conf.broker_url).register_script({BARE_LIMITER!r})\n"
+        "class Limited(Task):\n"
+        "    def __call__(self, *args):\n"
+        "        return admits(['shared'], [1_000_000, 60]) and self.run(*args)\n"
+        "options = dict(base=Limited)"
+    ),
+    "dblock, lock_rate": (
+        "from celery_dblock import ThrottledTask\noptions = dict(base=ThrottledTask, lock_rate='1000000/m')"
     ),
     "dblock": _OURS.format(""),
     "dblock, lock_unique": _OURS.format(", lock_unique=True"),
@@ -84,6 +108,12 @@ class Contender(contextlib.AbstractContextManager):
     @property
     def done(self):
         return (self.project.folder / "done").stat().st_size
+
+    @property
+    def processor_time(self):
+        """The seconds that the worker and its children have used."""
+        processes = [psutil.Process(self.worker.pid), *self.worker.children()]
+        return sum(sum(process.cpu_times()[:2]) for process in processes)
 
     def run(self, count):
         """Tasks a second, from the first publish to the end of the last body. Each call has a key of its own."""

@@ -1,4 +1,4 @@
-"""A refusal, round trips, a hot key, the wait after a kill, and the start of an unrelated command."""
+"""A refusal, round trips, the wait after a kill, and the start of an unrelated command."""
 
 import contextlib
 import math
@@ -10,18 +10,18 @@ import subprocess
 import sys
 import textwrap
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.contenders import Contender
 from benchmarks.report import table
-from celery_dblock import LockBusy, StoreUnavailable, lock
+from celery_dblock import LockBusy, lock
 from celery_dblock.stores.connect import store_for
 from tests.support.proxy import Proxy
-from tests.support.racing import app_on, race
-from tests.support.servers import REAL_STORES, SQL_SERVERS
+from tests.support.racing import app_on
+from tests.support.servers import SQL_SERVERS
 
 LOCKS = ["celery-once", "celery-singleton", "dblock", "dblock, lock_unique"]
-REFUSED_CALLS = 250
-HOT_SECONDS = 60
+CALLS, ROUNDS = 250, 20
 LONGEST_WAIT = 75
 
 
@@ -31,24 +31,32 @@ def hold(contender, number):
 
 
 def refusals(servers):
-    def milliseconds_each(contender):
-        began = time.perf_counter()
-        for _ in range(REFUSED_CALLS):
+    """Calls that are refused, and empty ones that run. Both kinds have one free child, since the other holds a key."""
+
+    def refuse(contender):
+        for _ in range(CALLS):
             contender.task.delay("held", True)
-        # The one free child reaches this call only after all the refusals.
+        # The free child reaches this call only after all the refusals.
         contender.run(1)
-        return (time.perf_counter() - began) * 1000 / REFUSED_CALLS
 
     with contextlib.ExitStack() as stack:
-        contenders = [stack.enter_context(Contender(servers, name)) for name in [*LOCKS, "unlocked, raises Ignore"]]
-        times = {contender.name: [] for contender in contenders}
-        for contender in contenders:
+        names = ["unlocked", "unlocked, raises Ignore", *LOCKS]
+        contenders = {name: stack.enter_context(Contender(servers, name)) for name in names}
+        kinds = [(name, "refused", refuse) for name in names[1:]]
+        kinds += [(name, "runs", lambda contender: contender.run(CALLS)) for name in ("unlocked", "dblock")]
+        times, used = {kind: [] for kind in kinds}, dict.fromkeys(kinds, 0)
+        for contender in contenders.values():
             hold(contender, "held")
-        for _ in range(20):
-            for contender in random.sample(contenders, len(contenders)):
-                times[contender.name].append(milliseconds_each(contender))
-        assert all(len(contender.project.notes("start")) == 1 for contender in contenders), "a call was not refused"
-        return [(name, f"{statistics.median(rounds):.2f} ms") for name, rounds in times.items()]
+        for _ in range(ROUNDS):
+            for kind in random.sample(kinds, len(kinds)):
+                contender = contenders[kind[0]]
+                before, began = contender.processor_time, time.perf_counter()
+                kind[2](contender)
+                times[kind].append((time.perf_counter() - began) / CALLS)
+                used[kind] += (contender.processor_time - before) / CALLS / ROUNDS
+        assert all(len(each.project.notes("start")) == 1 for each in contenders.values()), "a call was not refused"
+    for kind in kinds:
+        yield *kind[:2], f"{statistics.median(times[kind]) * 1000:.2f} ms", f"{used[kind] * 1000:.2f} ms"
 
 
 def round_trips(servers, kind):
@@ -69,26 +77,6 @@ def round_trips(servers, kind):
                 with contextlib.suppress(LockBusy), lock("held", app=app):
                     pass
             return kind, f"{run:.2f}", f"{len(link.requests) / 200:.2f}"
-
-
-def hot_key(servers, kind, limits):
-    app = app_on(servers.url(kind))
-
-    def contend(*_):
-        admitted = refused = errors = 0
-        until = time.monotonic() + HOT_SECONDS
-        while time.monotonic() < until:
-            try:
-                with lock("hot", app=app, **limits):
-                    admitted += 1
-            except LockBusy:
-                refused += 1
-            except StoreUnavailable:
-                errors += 1
-        return admitted, refused, errors
-
-    admitted, refused, errors = map(sum, zip(*race(50, contend), strict=True))
-    return kind, "rate" if limits else "mutex", admitted // HOT_SECONDS, refused // HOT_SECONDS, errors
 
 
 def after_kill(servers, name):
@@ -132,18 +120,11 @@ def import_time():
 
 def main(servers):
     table("Start of an unrelated celery command", ["Added"], [[f"{import_time() * 1000:.1f} ms"]])
-    table("A refused call, from publish to end", ["Lock", "Time"], refusals(servers))
+    table("A refused call and an empty one", ["Lock", "Call", "Publish to end", "Worker's time"], refusals(servers))
     table(
         "Round trips", ["Store", "A run", "A refusal"], (round_trips(servers, kind) for kind in ["redis", *SQL_SERVERS])
     )
-    hot = (
-        hot_key(servers, kind, limits)
-        for kind in REAL_STORES
-        for limits in ({}, {"concurrency": None, "rate": "1000000/m"})
-    )
-    table("50 processes on one key", ["Store", "Limit", "Admitted a second", "Refused a second", "Errors"], hot)
-    table(
-        "Until the key is free",
-        ["Lock", "Child killed", "At worst", "Worker killed"],
-        (after_kill(servers, name) for name in LOCKS[:3]),
-    )
+    # These run side by side, since they mostly sleep.
+    with ThreadPoolExecutor() as threads:
+        waits = threads.map(lambda name: after_kill(servers, name), LOCKS[:3])
+        table("Until the key is free", ["Lock", "Child killed", "At worst", "Worker killed"], waits)

@@ -12,7 +12,7 @@ from example import accounts as pool
 from tests.support.racing import race
 from tests.support.servers import SQL_SERVERS
 
-SECONDS = 2
+SECONDS, ROUNDS = 1, 3
 WORK = 0.005
 
 jobs = sa.Table(
@@ -109,7 +109,7 @@ def bare(situation, engine, worker):
         return row is not None
 
 
-METHODS = {"claim_rows": ours, "usual": lambda situation, *rest: situation.usual(*rest), "bare SKIP LOCKED": bare}
+METHODS = {"claim_rows": ours, "bare SKIP LOCKED": bare, "usual": lambda situation, *rest: situation.usual(*rest)}
 
 
 def prepare(servers, kind, situation, *size):
@@ -122,33 +122,39 @@ def prepare(servers, kind, situation, *size):
     return made, engine
 
 
-def speed(servers, kind, situation, method, workers):
-    made, engine = prepare(servers, kind, situation)
+def speed(servers, kind, situation, workers):
+    """For each method, its claims a second in each round, and its errors. The same processes take turns at them all."""
+    tables = [prepare(servers, kind, situation) for _ in METHODS]
 
     def work(worker, barrier):
-        ours(made, engine, worker)
-        barrier.wait()
-        claims, deadlocks, errors, until = 0, 0, 0, time.monotonic() + SECONDS
-        while time.monotonic() < until:
-            try:
-                claims += method(made, engine, worker) and time.monotonic() < until
-            except sa.exc.DBAPIError as error:
-                deadlocks += "deadlock" in str(error).lower()
-                errors += "deadlock" not in str(error).lower()
-        return claims, deadlocks, errors
+        counts = []
+        for method, (made, engine) in list(zip(METHODS.values(), tables, strict=True)) * ROUNDS:
+            ours(made, engine, worker)
+            barrier.wait()
+            claims, errors, until = 0, 0, time.monotonic() + SECONDS
+            while time.monotonic() < until:
+                try:
+                    claims += method(made, engine, worker) and time.monotonic() < until
+                except sa.exc.DBAPIError:
+                    errors += 1
+            counts.append((claims, errors))
+            barrier.wait()
+        return counts
 
-    claims, deadlocks, errors = map(sum, zip(*race(workers, work), strict=True))
-    return claims // SECONDS, deadlocks, errors
+    totals = [tuple(map(sum, zip(*turn, strict=True))) for turn in zip(*race(workers, work), strict=True)]
+    turns = [totals[number :: len(METHODS)] for number in range(len(METHODS))]
+    return [([claims / SECONDS for claims, _ in each], sum(errors for _, errors in each)) for each in turns]
 
 
 def speeds(servers):
     for situation in (Jobs, Accounts):
         for kind in SQL_SERVERS:
-            for name, method in METHODS.items():
-                claims, deadlocks, errors = zip(
-                    *(speed(servers, kind, situation, method, n) for n in (1, 10, 50)), strict=True
-                )
-                yield situation.__name__, kind, name, *claims, sum(deadlocks), sum(errors)
+            for workers in (1, 10, 50):
+                results = speed(servers, kind, situation, workers)
+                ratio = statistics.median(a / b for a, b in zip(results[0][0], results[1][0], strict=True))
+                figures = (f"{statistics.median(claims):.0f}" for claims, _ in results)
+                errors = ", ".join(str(errors) for _, errors in results)
+                yield situation.__name__, kind, workers, *figures, f"{ratio:.2f}", errors
 
 
 def growth(servers):
@@ -165,6 +171,6 @@ def growth(servers):
 
 
 def main(servers):
-    headings = ["Table", "Database", "Method", "1 worker", "10", "50", "Deadlocks", "Other errors"]
+    headings = ["Table", "Database", "Workers", *METHODS, "Share of bare", "Errors of each"]
     table("Claims a second", headings, speeds(servers))
     table("A claim in a large table", ["Table", "Database", "Rows", "Time", "Times that at a tenth"], growth(servers))

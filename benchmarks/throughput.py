@@ -1,4 +1,4 @@
-"""Whole tasks a second through a real worker, beside celery-once and celery-singleton."""
+"""Whole tasks a second through a real worker, beside celery-once, celery-singleton and celery-heimdall."""
 
 import contextlib
 import itertools
@@ -11,7 +11,10 @@ from benchmarks.report import table
 # A long round is as noisy as a short one, so there are many short ones. One worker process can stay a few percent
 # faster than another for all its life, so there are several sets of workers.
 CALLS = 100
-PEERS = ["celery-once", "celery-singleton"]
+GROUPS = {
+    "A lock for each call": ["dblock", "celery-once", "celery-singleton"],
+    "One rate for all calls": ["dblock, lock_rate", "celery-heimdall", "bare Lua limiter"],
+}
 
 
 def measure(servers, choices, rounds, order):
@@ -44,8 +47,9 @@ def compare(servers, title, choices, count, rounds):
 
 
 def main(servers):
-    sets = compare(servers, "Beside the peers", [(name,) for name in [*PEERS, "dblock"]], count=10, rounds=36)
-    rows = ((peer, *ratio(sets, "dblock on redis", peer)) for peer in PEERS)
-    table("dblock on Redis, round by round", ["Against", "Ratio", "Range of the sets"], rows)
+    for title, (ours, *peers) in GROUPS.items():
+        sets = compare(servers, title, [(name,) for name in [*peers, ours]], count=6, rounds=25)
+        rows = [(peer, *ratio(sets, f"{ours} on redis", peer)) for peer in peers]
+        table(f"{ours} on Redis, round by round", ["Against", "Ratio", "Range of the sets"], rows)
     on_sql = [("dblock", kind) for kind in ("sqlite", "postgresql", "mariadb", "mysql")]
     compare(servers, "Other set-ups", [("dblock, lock_unique",), *on_sql], count=3, rounds=15)
