@@ -1,4 +1,4 @@
-"""The demo: real workers and beats, a storm of triggers, two kills, and a timeline of what happened."""
+"""The demo: real workers and beats, many triggers, three tenants, two kills, and a timeline of what happened."""
 
 import argparse
 import os
@@ -11,7 +11,7 @@ from kombu.exceptions import OperationalError
 from rich.console import Console
 
 from celery_dblock import DblockError
-from example.demo import journal, report, showcase
+from example.demo import journal, picture, report, showcase
 from example.demo.cluster import Cluster
 from example.demo.story import Story
 
@@ -21,6 +21,7 @@ def main():
     parser.add_argument("--backend", metavar="URL", help="the store for locks (default: an SQLite file)")
     parser.add_argument("--broker", metavar="URL", help="the broker (default: an SQLite file)")
     parser.add_argument("--web", action="store_true", help="keep running, with tenants, schedules and the dashboard")
+    parser.add_argument("--svg", metavar="FILE", help="also save the timeline as a picture")
     arguments = parser.parse_args()
     console = Console(highlight=False, markup=False)
     # A handler that raised might do so inside a finalizer, where Python ignores it.
@@ -41,10 +42,15 @@ def main():
         story.play()
         notes = journal.read(folder)
 
-    console.print("", *report.timeline(notes), "", sep="\n")
+    # The picture has only the report, and not the progress above it.
+    console.print()
+    console.record = True
+    console.print(*report.timeline(notes), "", sep="\n")
     verdicts = list(report.promises(notes, story.triggers))
     for promise, kept in verdicts:
         console.print(f"{'kept  ' if kept else 'BROKEN'}  {promise}", style="green" if kept else "bold red")
+    if arguments.svg:
+        picture.save(console.export_text(styles=True), arguments.svg)
     return 0 if all(kept for _, kept in verdicts) else 1
 
 
@@ -53,5 +59,5 @@ if __name__ == "__main__":
         sys.exit(main())
     except KeyboardInterrupt:
         sys.exit(130)
-    except (DblockError, OperationalError, RuntimeError) as error:
+    except (DblockError, OperationalError, OSError, RuntimeError) as error:
         sys.exit(f"The demo failed: {error}")

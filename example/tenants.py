@@ -6,8 +6,6 @@ import time
 from celery_dblock import Limit, SingletonTask, ThrottledTask
 from example.tasks import app
 
-app.conf.dblock_wait_in = "store"
-
 api = Limit("api", rate="10/5s", concurrency=3)
 plan = Limit("plan", key="tenant", concurrency=lambda tenant: 2 if tenant == "bigcorp" else 1)
 

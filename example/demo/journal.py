@@ -41,7 +41,15 @@ def _dropped(sender, task_id, **_):
     note("dropped", task=_short(sender), id=task_id)
 
 
+@signals.task_deferred.connect
+def _parked(sender, task_id, **_):
+    note("parked", task=_short(sender), id=task_id)
+
+
 @task_success.connect
-def _billed(sender, **_):
+def _succeeded(sender, result, **_):
+    if _short(sender) == "summarize":
+        # The next call can start before lock_released is sent, so only the task's own times can show an overlap.
+        note("served", task="summarize", id=sender.request.id, **result)
     if _short(sender) == "bill":
         note("billed", task="bill", slot=sender.request.headers["dblock_slot"])

@@ -3,11 +3,14 @@
 import os
 import signal
 import time
+import uuid
 from datetime import datetime
 
+from celery_dblock import Locks
 from example.demo import journal, report
 
 _PATIENCE = 60
+_BACKLOG = 60
 
 
 class Story:
@@ -51,7 +54,11 @@ class Story:
         self.until(lambda: all(self.cluster.has_said(f"beat{n}", "celery-dblock uses") for n in "123"), storm=False)
 
     def play(self):
+        backlog = self._send("bigcorp", _BACKLOG)
+        self.until(lambda: backlog <= self._ids("parked") | self._ids("served"), storm=False)
+
         self.console.print("Triggering rebuild_index ten times a second")
+        few = self._send("acme", 4)
         self.until(lambda: len(self.notes("billed", "bill")) >= 2)
 
         self.console.print("Killing a beat")
@@ -59,18 +66,34 @@ class Story:
         journal.note("killed", self.cluster.folder, task="beat")
 
         self.console.print("Killing the process that runs export")
-        self.tasks.export.delay("acme")
+        self.tasks.export.delay("acme", seconds=600)
         [run] = self.until(lambda: self.notes("started", "export"))
         self.tasks.export.delay("acme")
-        self.until(lambda: self.notes("dropped", "export") or time.time() > run["at"] + 2)
+        self.until(lambda: self.notes("dropped", "export"))
         os.kill(run["pid"], signal.SIGKILL)
         journal.note("killed", self.cluster.folder, task="export", id=run["id"])
         self.until(lambda: not self.tasks.export.lock_status("acme").holders)
         self.tasks.export.delay("acme")
+
+        few |= self._send("solo", 2)
+        self.until(lambda: few <= self._ids("served"))
         self.until(lambda: self.notes("ended", "export") and len(self.notes("billed", "bill")) >= 7)
 
         self.console.print("Waiting for the queue to empty")
         self.until(self._all_is_done, storm=False)
+        self.console.print(f"Purging the {Locks(self.tasks.app).purge('llm')} calls of bigcorp that still wait")
+
+    def _send(self, tenant, count):
+        """Send a tenant's calls, and return their ids."""
+        self.console.print(f"Sending {count} calls of summarize for {tenant}")
+        ids = [str(uuid.uuid4()) for _ in range(count)]
+        for task_id in ids:
+            journal.note("sent", self.cluster.folder, task="summarize", id=task_id, tenant=tenant)
+            self.tasks.summarize.apply_async([tenant], task_id=task_id)
+        return set(ids)
+
+    def _ids(self, event):
+        return {note["id"] for note in self.notes(event, "summarize")}
 
     def _all_is_done(self):
         calls = len(self.notes("ended", "rebuild_index") + self.notes("dropped", "rebuild_index"))
