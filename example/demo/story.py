@@ -64,6 +64,7 @@ class Story:
         self.console.print("Killing a beat")
         self.cluster.kill("beat1")
         journal.note("killed", self.cluster.folder, task="beat")
+        enough_bills = max(len(self.notes("billed", "bill")) + 2, 7)
 
         self.console.print("Killing the process that runs export")
         self.tasks.export.delay("acme", seconds=600)
@@ -77,7 +78,8 @@ class Story:
 
         few |= self._send("solo", 2)
         self.until(lambda: few <= self._ids("served"))
-        self.until(lambda: self.notes("ended", "export") and len(self.notes("billed", "bill")) >= 7)
+        self.until(lambda: self.notes("ended", "export") and len(self.notes("billed", "bill")) >= enough_bills)
+        self.until(lambda: len(self.notes("started", "rebuild_index")) >= 2)
 
         self.console.print("Waiting for the queue to empty")
         self.until(self._all_is_done, storm=False)
