@@ -11,6 +11,8 @@ from django.conf import settings
 from django.core import mail
 from django.db import connection, transaction
 
+from tests.support.processes import wait_for
+
 
 def set_up(url):
     pymysql.install_as_MySQLdb()
@@ -33,6 +35,29 @@ def on_other_connections(function, count=1):
 
     with ThreadPoolExecutor(count) as threads:
         return list(threads.map(run, range(count)))
+
+
+def claim_while_another_worker_commits(queryset, commit):
+    """Claim with one query, which an advisory lock stalls after it has started and before it locks a row."""
+
+    def claim():
+        stalled = queryset.extra(where=["pg_advisory_xact_lock(1)::text = ''"])
+        with transaction.atomic():
+            return stalled.select_for_update(skip_locked=True, of=["self"]).first()
+
+    def is_stalled():
+        cursor.execute("SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted")
+        return cursor.fetchall()
+
+    with ThreadPoolExecutor(1) as thread, connection.cursor() as cursor:
+        cursor.execute("SELECT pg_advisory_lock(1)")
+        claimed = thread.submit(on_other_connections, claim)
+        try:
+            wait_for(is_stalled, "the query to start")
+            commit()
+        finally:
+            cursor.execute("SELECT pg_advisory_unlock(1)")
+        return claimed.result(60)[0]
 
 
 def check_recipe():
@@ -80,7 +105,12 @@ def check_recipe():
         assert claim_in_one_query() == emails[0]
         assert on_other_connections(claim_in_one_query) == [None if connection.vendor == "mysql" else emails[1]]
 
+    if connection.vendor == "postgresql":
+        assert claim_while_another_worker_commits(unsent, lambda: Delivery.objects.create(email=emails[0])) == emails[0]
+        Delivery.objects.all().delete()
+
     mail.outbox = []
+    # Celery makes a shared task on its first use, which several threads must not do at once.
     send_emails.app.finalize()
     on_other_connections(send_emails.run, count=4)
     assert sorted(message.to[0] for message in mail.outbox) == sorted(email.address for email in emails)

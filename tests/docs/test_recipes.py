@@ -143,12 +143,12 @@ def test_a_text_that_can_never_fit_fails_at_once(recipe, api, dblock):
 @runs("paid-api", "summaries.py")
 def test_a_small_tenant_does_not_wait_behind_a_backlog(recipe, api, dblock):
     summarize, api.answer = recipe.load().summarize, lambda request: summary(10)
-    for tenant in ["acme"] * 70 + ["solo"]:
+    for tenant in ["acme"] * 130 + ["solo"]:
         dblock.send(summarize, tenant, tenant)
     assert len(api.requests) == 60
-    dblock.advance("2m")
+    dblock.advance("90s")
     texts = [request.json["text"] for request in api.requests]
-    assert len(texts) == 71 and "solo" in texts[60:62]
+    assert (texts.count("acme"), texts.count("solo")) == (119, 1)
 
 
 @runs("paid-api", "summaries.py")
@@ -343,7 +343,7 @@ def retried(self):
     if not self.request.retries:
         raise self.retry(countdown=0)
     return f"retried by {tenant_key()}"
-""" + job("ordered", lock_key="KEY", lock_ordered=True).replace("'KEY'", "tenant_key")
+""" + job("ordered", lock_key="KEY", lock_ordered=True, lock_ttl="1h").replace("'KEY'", "tenant_key")
 
 
 @pytest.fixture
@@ -360,9 +360,11 @@ def exports(recipe, cleanup):
 
 @runs("tenant-header", "tenancy.py", "exports.py")
 def test_the_header_gives_each_tenant_its_own_limit_in_a_worker(recipe, exports, servers):
-    module = exports(source=TENANT_TASKS, server=servers.url("redis"))
+    entry = {"task": "exports.export", "args": ["x"], "schedule": 0.5, "options": {"headers": {"tenant": "cron"}}}
+    module = exports(source=TENANT_TASKS, server=servers.url("redis"), beat_schedule={"export": entry})
     project, export, locks = recipe.project, module.export, Locks(recipe.app)
-    project.worker(concurrency=1)
+    project.start("beat", "-S", "dblock")
+    worker = project.worker(concurrency=1)
     calls = [module.request_export("acme", report) for report in "abcd"]
     wait_for(lambda: locks.status("exports.export:acme").waiting == 2, "two of acme's calls to be parked")
     assert module.request_export("solo", "e").get(timeout=60) == "e for solo"
@@ -382,6 +384,15 @@ def test_the_header_gives_each_tenant_its_own_limit_in_a_worker(recipe, exports,
     assert [note["value"] for note in project.notes("start")] == list(range(5))
     with pytest.raises(LookupError):
         project.ordered.apply_async(headers={"tenant": "acme"})
+    worker.wait_for_log("x for cron")
+
+    # The main process cannot make the key of a child that is killed, so it leaves that lock to its lease.
+    with module.as_tenant("acme"):
+        running = project.hold(project.ordered)
+    [child] = worker.children()
+    child.kill()
+    wait_for(lambda: running.result.state == "FAILURE", "the worker to report its lost child")
+    assert [holder.task_id for holder in locks.status("ordered:acme").holders] == [running.id]
 
 
 @runs("tenant-header", "tenancy.py", "exports.py")
@@ -424,13 +435,15 @@ def test_workers_share_a_django_table(recipe, servers, database):
 
 # kubernetes.md
 
-CLUSTER_APP = job(lock_key=[], lock_on_conflict="defer") + job("tick", base=None)
+CLUSTER_TASKS = job(lock_key=[], lock_on_conflict="defer") + job("tick", base=None)
 CLUSTER_PROJ = """
+import os
 from celery import Celery
 from {name} import app as tasks
 
 app = Celery("proj")
 app.config_from_object("celeryconfig")
+app.conf.dblock_timeout = os.environ.get("STORE_TIMEOUT", 5)
 app.conf.task_default_queue = tasks.conf.task_default_queue
 app.conf.beat_schedule = {{"tick": {{"task": "tick", "schedule": 0.5}}}}
 """
@@ -480,7 +493,8 @@ class Pod:
 @pytest.fixture
 def pod(recipe, servers):
     url = servers.url("redis")
-    project = recipe.set_up(CLUSTER_APP.replace("shared=False", "shared='BROKER_URL' in os.environ"), server=url)
+    # In a pod, the tasks must also join the app that has the page's settings.
+    project = recipe.set_up(CLUSTER_TASKS.replace("shared=False", "shared='BROKER_URL' in os.environ"), server=url)
     (project.folder / "proj.py").write_text(CLUSTER_PROJ.format(name=project.name))
     return lambda name, **secret: Pod(name, project, {"BROKER_URL": url, "STORE_URL": url, **secret})
 
@@ -521,7 +535,7 @@ def test_the_probes_and_health_follow_the_beats_through_a_deploy(recipe, pod):
 @runs("kubernetes", "celeryconfig.py")
 def test_a_store_outage_fails_health_and_not_the_probes(pod):
     missing = f"redis://127.0.0.1:{free_port()}/0"
-    beat, health = (pod(name, STORE_URL=missing).start() for name in ("beat", "dblock-health"))
+    beat, health = (pod(name, STORE_URL=missing, STORE_TIMEOUT="0.5").start() for name in ("beat", "dblock-health"))
     wait_for(lambda: beat.passes("startupProbe"), "the startup probe")
     assert health.exit_code() == 1 and "unavailable" in health.process.log
     os.utime(beat.folder / "alive", (0, 0))
