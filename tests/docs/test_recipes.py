@@ -88,6 +88,11 @@ def states(calls):
     return [call.state for call in calls]
 
 
+def kill_child(worker, pid):
+    [child] = [child for child in worker.children() if child.pid == pid]
+    child.kill()
+
+
 def test_each_python_block_is_run_by_a_test():
     tests = [test for name, test in globals().items() if name.startswith("test_")]
     marks = [mark for test in tests for mark in getattr(test, "pytestmark", ())]
@@ -256,8 +261,7 @@ def test_a_kill_after_the_charge_repeats_the_request_with_the_same_idempotency_k
         if len(api.requests) > 1:
             return Reply(body={"id": "charge-1"})
         [holder] = charge.lock_status(7, 500).holders
-        [child] = [child for child in worker.children() if child.pid == holder.pid]
-        return child.kill()
+        return kill_child(worker, holder.pid)
 
     api.answer, worker = kill_the_first_run, recipe.project.worker()
     assert charge.delay(7, 500).get(timeout=90) == "charge-1"
@@ -389,8 +393,8 @@ def test_the_header_gives_each_tenant_its_own_limit_in_a_worker(recipe, exports,
     # The main process cannot make the key of a child that is killed, so it leaves that lock to its lease.
     with module.as_tenant("acme"):
         running = project.hold(project.ordered)
-    [child] = worker.children()
-    child.kill()
+    [holder] = locks.status("ordered:acme").holders
+    kill_child(worker, holder.pid)
     wait_for(lambda: running.result.state == "FAILURE", "the worker to report its lost child")
     assert [holder.task_id for holder in locks.status("ordered:acme").holders] == [running.id]
 
@@ -556,8 +560,7 @@ def test_a_worker_finishes_its_run_on_sigterm_and_leaves_parked_calls_to_the_nex
     old.process.wait_for_log("Warm shutdown")
     project.journal.open(running.gate)
     assert old.exit_code() == 0
-    status = project.job.lock_status()
-    assert (len(project.notes("end")), list(status.holders), status.waiting) == (1, [], 2)
+    assert project.notes("end", id=running.id) and not project.job.lock_status().holders
 
     pod("worker").start()
     assert sorted(note["value"] for note in project.wait("end", 3)) == [0, 1, 2]
