@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 from celery.utils.dispatch import Signal
 
@@ -17,7 +17,7 @@ from celery_dblock.policy.model import MOST_HOLDERS, Attempt, Outcome, Run
 from celery_dblock.policy.record import KEEP_EXPIRED_LEASE, LockRecord
 from celery_dblock.stores.base import Record
 from celery_dblock.stores.edits import Edit, Shortcut
-from celery_dblock.stores.rules import as_rule
+from celery_dblock.stores.rules import Data, as_rule
 from celery_dblock.stores.store import CLOCK_ERROR, Store
 from celery_dblock.util import jitter
 from celery_dblock.util.threads import heartbeat
@@ -129,14 +129,14 @@ class LeaseKeeper:
             return
         self.is_released = True
         heartbeat.cancel(self._on_heartbeat)
-        how = self.holder, outcome, self.attempt.limits.done_for
         try:
-            rule = as_rule(LockRecord, concurrency.release_if_held, *how)
-            shortcut = Shortcut(self._release_edit, lambda _: True)
+            rule, shortcut = partial(self._give_back, outcome), Shortcut(self._release_edit, lambda _: True)
             if self._recorded and not update_lock(self.store, self.key, rule, self._stored, shortcut=shortcut)[0]:
                 self._mark_lost()
         except BaseException as error:
-            change_later(self.store, self.key, concurrency.release_if_held, *how)
+            change_later(
+                self.store, self.key, concurrency.release_if_held, self.holder, outcome, self.attempt.limits.done_for
+            )
             if not isinstance(error, StoreUnavailable):
                 raise
         self._send(signals.lock_released, held=time.monotonic() - self._began)
@@ -169,6 +169,13 @@ class LeaseKeeper:
         # Checked on every try, or a renewal that loses a race with the release would put the lease back.
         is_renewed = not self.is_released and concurrency.renew(record, now, self._on_record, self._ttl, entries)
         return now if is_renewed else 0
+
+    def _give_back(self, outcome: Outcome, data: Data, now: int) -> tuple[bool, Data | None, int]:
+        done_for = self.attempt.limits.done_for
+        # Most records have this one holder and nothing else, and so need not be decoded.
+        if data == {"holders": [[*self._on_record]]} and not done_for:
+            return True, {}, 0
+        return as_rule(LockRecord, concurrency.release_if_held, self.holder, outcome, done_for)(data, now)
 
     def _renewal_edit(self) -> Edit | None:
         return None if self._is_reweighed or self.is_released else shortcuts.renewal(self.attempt, self._on_record)

@@ -5,6 +5,7 @@ from celery_dblock.policy.model import Attempt, Owner
 from celery_dblock.policy.record import KEEP_EXPIRED_LEASE, USUAL_ORIGIN, Holder, LockRecord
 from celery_dblock.stores.base import Record
 from celery_dblock.stores.edits import (
+    BASE,
     SUMMARY,
     AddHolder,
     RemoveHolder,
@@ -51,7 +52,9 @@ def start(attempt: Attempt, owner: Owner) -> AddHolder | None:
         return edit
     starts, period = limits.rate
     length, width = rate.window_length(period), rate.bucket_width(period)
-    return edit._replace(starts=starts, period=period, cost=limits.cost, length=length, width=width)
+    return edit._replace(
+        rate=f"{BASE + starts},{BASE + period}", starts=starts, cost=limits.cost, length=length, width=width
+    )
 
 
 def renewal(attempt: Attempt, holder: Holder) -> RenewHolder | None:

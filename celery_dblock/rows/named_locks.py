@@ -31,7 +31,7 @@ class NamedLocks:
             rows = self._connection.execute(outer.select_from(page.subquery("dblock_page")).limit(limit)).all()
         except DBAPIError as error:
             if is_unsupported(error):
-                return []  # Galera has no named locks.
+                return []  # Galera has no named locks, and some queries cannot be subqueries.
             if not is_contention(error):
                 # There is no telling which names the statement has taken. Closing the connection frees them.
                 self._connection.invalidate()

@@ -13,6 +13,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from celery_dblock.util.units import MILLISECOND, SECOND
+
 T = TypeVar("T")
 
 encode = json.JSONEncoder(separators=(",", ":")).encode
@@ -27,7 +29,12 @@ END = '[0,"end"]]}'
 
 BASE = 10**15
 DIGITS = 16
-"""`BASE` is added to each number of the summary. That gives them all this many digits, and so each a fixed position."""
+"""Each number of the summary has this many digits, and so a fixed position. All but the times get `BASE` added."""
+
+VALID_FOR = 250 * MILLISECOND
+"""The store declines an edit that takes longer than this to reach it."""
+
+_QUIET_TIME = 40 * MILLISECOND
 
 
 class Summary(NamedTuple):
@@ -45,6 +52,10 @@ class Summary(NamedTuple):
     in_bucket: int = 0
     """These two are the window's last bucket."""
 
+    def stored(self) -> list[int]:
+        times = ("until", "first_lapse", "latest")
+        return [max(value, BASE) if name in times else BASE + value for name, value in self._asdict().items()]
+
 
 class AddHolder(NamedTuple):
     """Counts a start, and adds a holder whose token is the time of the edit."""
@@ -61,8 +72,9 @@ class AddHolder(NamedTuple):
     most_holders: int
     may_go_unlisted: int
     """1 if the call starts even when the record has no room to list it."""
+    rate: str = f"{BASE},{BASE}"
+    """As it is in the summary."""
     starts: int = 0
-    period: int = 0
     cost: int = 0
     length: int = 0
     width: int = 1
@@ -113,7 +125,7 @@ class Shortcut(Generic[T]):
 def lay_out(data: dict[str, Any]) -> str:
     """Return the body of an open record."""
     parts = dict(data)
-    windows = [[0, *(BASE + number for number in parts.pop(SUMMARY))], *parts.pop("windows", ())]
+    windows = [[0, *parts.pop(SUMMARY).stored()], *parts.pop("windows", ())]
     origins = "".join(origin_text(*each) for each in parts.pop("origins", {}).items())
     holders = [*parts.pop("holders", ()), [0, "end"]]
     rest = encode({**parts, "holders": holders})
@@ -126,5 +138,13 @@ def origin_text(task_id: str, origin: Sequence[object]) -> str:
     return f"\t{encode(task_id)}:{encode(origin)},"
 
 
+def time_to_keep_quiet(now: int) -> int:
+    """No start is made by an edit at the end of each second.
+
+    A worker of the first release cannot close a record. Without this gap, it might never win a swap on a busy key.
+    """
+    return left if (left := SECOND - now % SECOND) <= _QUIET_TIME else 0
+
+
 def is_open(body: str, now: int = 0) -> bool:
-    return body.startswith(BEGINNING) and int(body[len(BEGINNING) : len(BEGINNING) + DIGITS]) - BASE > now
+    return body.startswith(BEGINNING) and int(body[len(BEGINNING) : len(BEGINNING) + DIGITS]) > max(now, BASE)

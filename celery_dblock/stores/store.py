@@ -103,13 +103,18 @@ class Store:
         """
         stored_key = to_bytes(self._prefix + key)
         # Back off before an acquire, but never before a release (it passes `known`) or a renewal (it passes `timeout`).
-        if stored_key in self._backoff and known is None and timeout is None and not self._recent.is_open(stored_key):
-            time.sleep(min(self._backoff.pause(stored_key), time_allowed(self._timeout) / 10))
+        if known is None and timeout is None and (pause := self._pause_before(stored_key, shortcut)):
+            time.sleep(min(pause, time_allowed(self._timeout) / 10))
         guess = known or (self._recent.guess(stored_key) if self.backend.swaps_without_reading else None)
         update = _Update(stored_key, revision, shortcut, guess, is_blind=not (known and known.version))
         if watch:
             return self.retrying(self._try_watching, update, watch, timeout=timeout)
         return self.retrying(self._try_update, update, timeout=timeout)
+
+    def _pause_before(self, key: bytes, shortcut: Shortcut[T] | None) -> float:
+        if shortcut and self._recent.is_open(key):
+            return edits.time_to_keep_quiet(self.clock()) / SECOND
+        return self._backoff.pause(key) if key in self._backoff else 0
 
     def _try_watching(self, connection: Connection, update: _Update[T], watch: Watch) -> tuple[T, Record]:
         while True:
@@ -175,8 +180,14 @@ class Store:
     def _try_edit(self, connection: Connection, update: _Update[T], guard: Guard | None) -> tuple[T, Record] | None:
         if update.shortcut is None or (edit := update.shortcut.edit()) is None:
             return None
-        # The bound keeps an edit that has been stuck in the network from being made long after it was given up.
-        if (edited := connection.edit(guard, update.key, edit, self.clock() + CLOCK_STEP)) is None:
+        latest = self.clock() + edits.VALID_FOR
+        try:
+            edited = connection.edit(guard, update.key, edit, latest)
+        except Exception:
+            # Unlike a swap, an edit is not voided by the next write. It may be on its way still, so outwait it.
+            time.sleep(max(min((latest - self.clock()) / SECOND, connection.deadline - time.monotonic()), 0))
+            raise
+        if edited is None:
             self._recent.pop(update.key, None)
             return None
         self._note_write(update.key, None, 0)

@@ -1,5 +1,6 @@
 """Addresses a deferred message to the queue that it came from, and to no other that its exchange feeds."""
 
+import functools
 from typing import Any
 
 from celery import Celery
@@ -14,6 +15,7 @@ def has_quorum_queues(app: Celery) -> bool:
     return any((queue.queue_arguments or {}).get("x-queue-type") == "quorum" for queue in app.amqp.queues.values())
 
 
+@functools.lru_cache(maxsize=256)
 def delayed_key(queue: str) -> str:
     """The routing key under which RabbitMQ's delayed delivery reaches one queue alone."""
     return f"dblock.{digest(queue)}"

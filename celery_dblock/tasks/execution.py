@@ -36,7 +36,7 @@ from celery_dblock.tasks import (
     slot_check,
     suspended,
 )
-from celery_dblock.tasks.delivery import parked_call_of
+from celery_dblock.tasks.delivery import Delivery, delivery_of
 from celery_dblock.tasks.options import options_of
 from celery_dblock.tasks.time_limits import NO_LIMIT, TimeLimit
 from celery_dblock.util.threads import background_jobs
@@ -90,7 +90,8 @@ class Execution:
     """None until `admit` has returned."""
     needs: Needs | None = None
     attempt: Attempt | None = None
-    """These two are set on admission, and the second only for a call that has a request."""
+    delivery: Delivery | None = None
+    """These three are set on admission, and the last two only for a call that has a request."""
     keeper: LeaseKeeper | None = None
     """None for a run without a lock, which the user may choose for outages."""
     was_called: bool = False
@@ -198,10 +199,11 @@ class Execution:
             attempt = self._direct_attempt(needs)
         else:
             self.is_message = not request.is_eager
-            self.time_limit = TimeLimit.starting_now(task) if self.is_message else NO_LIMIT
-            slot_check.check(task, options.on_store_error, self.time_limit)
+            self.time_limit = TimeLimit.starting_now(task, request) if self.is_message else NO_LIMIT
+            slot_check.check(task, request, options.on_store_error, self.time_limit)
             attempt = headers.attempt_of(task, request, options, needs, notes := headers.take_notes(request))
-            self.attempt = attempt = parking.with_parking(task, key, attempt, notes)
+            self.delivery = delivery_of(request)
+            self.attempt = attempt = parking.with_parking(task, self.delivery, key, attempt, notes)
             # The test fixture parks eager calls.
             if self.is_message or attempt.parking:
                 return self._acquire_or_defer(key, attempt, notes)
@@ -220,7 +222,7 @@ class Execution:
     def _acquire_or_defer(self, key: str, attempt: Attempt, notes: headers.Notes) -> Answer:
         """Deferring leaves by raising ``Ignore``. So this only loops if the broker fails, or for a lost result."""
         task, on_store_error = self.task, options_of(self.task).on_store_error
-        if is_parked := parked_call_of(task.request):
+        if is_parked := self.delivery and self.delivery.call:
             # It is safe where it is, and could not be taken out of the store in an outage anyway.
             on_store_error = "defer"
         if is_parked or attempt.is_repeat:
@@ -249,7 +251,7 @@ class Execution:
         answer = None
         try:
             with self.time_limit.before_body(notes.get("outages", 0)):
-                return (answer := parking.admit(self.task, key, attempt, notes))
+                return (answer := parking.admit(self.task, self.delivery, key, attempt, notes))
         except SoftTimeLimitExceeded:
             return answer or Contended("The soft time limit passed before the store had answered")
 

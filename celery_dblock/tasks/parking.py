@@ -19,7 +19,7 @@ from celery_dblock.policy.model import Attempt, Parking, Wait
 from celery_dblock.stores.connect import store_for
 from celery_dblock.stores.items import CollectionsDenied
 from celery_dblock.tasks import Args, CeleryTask, Kwargs, headers, ordering
-from celery_dblock.tasks.delivery import Delivery, Park, Stay, Superfluous, delivery_of, parked_call_of
+from celery_dblock.tasks.delivery import Delivery, Park, Stay, Superfluous, parked_call_of
 from celery_dblock.tasks.options import options_of
 from celery_dblock.util.units import SECOND
 from celery_dblock.waiting import order
@@ -33,9 +33,10 @@ def lane_of(task: CeleryTask, keys: Sequence[str], route: str) -> Lane:
     return Lane.of(keys, None if options_of(task).is_ordered else route)
 
 
-def with_parking(task: CeleryTask, key: str, attempt: Attempt, notes: headers.Notes) -> Attempt:
+def with_parking(
+    task: CeleryTask, delivery: Delivery | None, key: str, attempt: Attempt, notes: headers.Notes
+) -> Attempt:
     """Say where the current call waits if it is refused, unless that is in the broker or in this process."""
-    delivery = delivery_of(task.request)
     # A call that could not be parked just now waits in the broker once, or it would go round without a pause.
     if delivery is None or delivery.route is None or "receipt" in notes:
         return attempt
@@ -47,9 +48,9 @@ def with_parking(task: CeleryTask, key: str, attempt: Attempt, notes: headers.No
     return attempt._replace(parking=parking, waits_in_broker=False)
 
 
-def admit(task: CeleryTask, key: str, attempt: Attempt, notes: headers.Notes) -> Answer:
+def admit(task: CeleryTask, delivery: Delivery | None, key: str, attempt: Attempt, notes: headers.Notes) -> Answer:
     """Ask for the lock. This raises ``Ignore`` for a message that another delivery is taking care of."""
-    store, delivery, parking = store_for(task.app), delivery_of(task.request), attempt.parking
+    store, parking = store_for(task.app), attempt.parking
     try:
         if delivery and delivery.call and parking and parking.is_parked:
             return _admit_parked(task, key, attempt, delivery.call, parking)

@@ -20,14 +20,17 @@ from celery_dblock.tasks.time_limits import TimeLimit
 from celery_dblock.telemetry import logs
 
 
-def check(task: CeleryTask, on_store_error: str | None = None, limit: TimeLimit | None = None) -> None:
+def check(
+    task: CeleryTask, request: Context, on_store_error: str | None = None, limit: TimeLimit | None = None
+) -> None:
     """Return if the current message may run, and otherwise raise. A retry passes, since its first attempt did."""
-    request = task.request
     if not request.headers or TOKEN not in request.headers or request.retries:
         return
     (entry, token), notes = headers.claim_of(request), headers.read_notes(request)
     try:
-        is_first = _ask_ledger(task, entry, token, notes, on_store_error, limit or TimeLimit.starting_now(task))
+        is_first = _ask_ledger(
+            task, entry, token, notes, on_store_error, limit or TimeLimit.starting_now(task, request)
+        )
     except ConfigurationError as error:
         _warn(entry, str(error))
         return

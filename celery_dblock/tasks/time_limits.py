@@ -7,6 +7,8 @@ import time
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
+from celery.app.task import Context
+
 from celery_dblock.stores.retrying import within
 from celery_dblock.tasks import CeleryTask
 
@@ -27,8 +29,8 @@ class TimeLimit(NamedTuple):
     """The soft and the hard limit in seconds, for those of them that are set."""
 
     @staticmethod
-    def starting_now(task: CeleryTask) -> "TimeLimit":
-        own_hard, own_soft = task.request.timelimit or (None, None)
+    def starting_now(task: CeleryTask, request: Context) -> "TimeLimit":
+        own_hard, own_soft = request.timelimit or (None, None)
         hard = own_hard or task.time_limit or worker_limits[0]
         soft = own_soft or task.soft_time_limit or worker_limits[1]
         return TimeLimit(time.monotonic(), tuple(filter(None, (soft, hard)))) if hard or soft else NO_LIMIT

@@ -10,6 +10,10 @@ _TIMEOUTS = (
     *(1969, 3024),  # MariaDB's max_statement_time, and MySQL's max_execution_time.
     *("55P03", "57014"),  # PostgreSQL's lock_timeout and statement_timeout.
 )
+_UNSUPPORTED = (
+    *(1105, 1235),  # A cluster or a proxy lacks a feature.
+    *(1060, 1234),  # A subquery has two columns of one name, or an option that only a whole statement may have.
+)
 
 
 def is_contention(error: DBAPIError) -> bool:
@@ -22,8 +26,8 @@ def is_server_timeout(error: DBAPIError) -> bool:
 
 
 def is_unsupported(error: DBAPIError) -> bool:
-    """Whether a MySQL cluster or proxy lacks something that a single server has."""
-    return _code(error) in (1105, 1235)
+    """Whether MySQL has refused a statement for its form, before running any of it."""
+    return _code(error) in _UNSUPPORTED
 
 
 def _code(error: DBAPIError) -> object:

@@ -234,7 +234,7 @@ def _check_slots_of_plain_tasks(app: Celery) -> list[CeleryTask]:
 
         def before_start(task: CeleryTask, task_id: str, args: Args, kwargs: Kwargs) -> object:
             if not wrapping.locking_class(task):
-                slot_check.check(task)
+                slot_check.check(task, task.request)
                 parking.take_without_lock(task)
             return inner(task, task_id, args, kwargs)  # type: ignore[arg-type]
 

@@ -19,7 +19,7 @@ from celery_dblock.locks.renewal import LeaseKeeper
 from celery_dblock.policy.model import Outcome, Wait
 from celery_dblock.stores.connect import store_for
 from celery_dblock.tasks import headers, parking
-from celery_dblock.tasks.delivery import Delivery, Park, Stay, with_delivery
+from celery_dblock.tasks.delivery import Delivery, Park, Stay, delivery_of, with_delivery
 from celery_dblock.tasks.options import options_of
 from celery_dblock.util.units import SECOND
 from celery_dblock.waiting.calls import Arrival, Calls
@@ -139,8 +139,8 @@ class Simulation:
         try:
             needs = options_of(task).needs(args, {})
             attempt = headers.attempt_of(task, task.request, options_of(task), needs, {})
-            attempt = parking.with_parking(task, needs.key, attempt, {})
-            if isinstance(answer := parking.admit(task, needs.key, attempt, {}), Wait):
+            attempt = parking.with_parking(task, delivery := delivery_of(task.request), needs.key, attempt, {})
+            if isinstance(answer := parking.admit(task, delivery, needs.key, attempt, {}), Wait):
                 parking.wait_in_store(task, needs.key, attempt, answer, {})
             return answer
         except Ignore as ignored:

@@ -32,7 +32,7 @@ from celery_dblock.settings import read_settings
 from celery_dblock.stores.crowding import LostRace
 from celery_dblock.stores.store import Store
 from celery_dblock.tasks import ending, headers, parking
-from celery_dblock.tasks.delivery import Delivery, Park, Stay, with_delivery
+from celery_dblock.tasks.delivery import Delivery, Park, Stay, delivery_of, with_delivery
 from celery_dblock.tasks.options import options_of
 from celery_dblock.testing import _StoppedClockBackend
 from celery_dblock.util.units import SECOND
@@ -184,8 +184,8 @@ class Protocol(RuleBasedStateMachine):
         try:
             needs = options_of(task).needs([int(task_id, 16)], {})
             attempt = headers.attempt_of(task, task.request, options_of(task), needs, {})
-            attempt = parking.with_parking(task, needs.key, attempt, {})
-            if isinstance(answer := parking.admit(task, needs.key, attempt, {}), Wait):
+            attempt = parking.with_parking(task, delivery := delivery_of(task.request), needs.key, attempt, {})
+            if isinstance(answer := parking.admit(task, delivery, needs.key, attempt, {}), Wait):
                 parking.wait_in_store(task, needs.key, attempt, answer, {})
             return answer
         except Ignore as ignored:

@@ -16,15 +16,14 @@ local BEGINNING, AFTER_WINDOWS, END = '{edits.BEGINNING}', '{edits.AFTER_WINDOWS
     + """
 if KEYS[2] and string.match(redis.call('GET', KEYS[2]) or '0', '^%d+') ~= ARGV[1] then return end
 local value = redis.call('GET', KEYS[1]) or ''
-local version, expires, closes, first_lapse, holders, starts, period, counted, latest, in_bucket, rest = string.match(
-    value, '^(%d+) (%d+) {"windows":%[%[0' .. string.rep(',(%d+)', 8) .. '()')
+local version, expires, closes, first_lapse, holders, rate, counted, latest, in_bucket, rest = string.match(
+    value, '^(%d+) (%d+) {"windows":%[%[0,(%d+),(%d+),(%d+),(%d+,%d+),(%d+),(%d+),(%d+)()')
 if not version then return end
-closes, first_lapse, holders, starts = closes - BASE, first_lapse - BASE, holders - BASE, starts - BASE
-period, counted, latest, in_bucket = period - BASE, counted - BASE, latest - BASE, in_bucket - BASE
+holders, counted, in_bucket = holders - BASE, counted - BASE, in_bucket - BASE
 local time = redis.call('TIME')
 local clock = time[1] * 1000000 + time[2]
 local now = math.max(clock, version + 1)
-if clock > ARGV[2] + 0 or now > clock + CLOCK_STEP or now >= closes then return end
+if clock > ARGV[2] + 0 or now > clock + CLOCK_STEP or now >= closes + 0 then return end
 
 local function find(text) return string.find(value, text, rest, true) end
 local function digits(number) return string.format('%.0f', number) end
@@ -32,9 +31,8 @@ local function digits(number) return string.format('%.0f', number) end
 -- Each new string is hashed in full, so the record's long parts are put together in one step.
 local function write(needed_until, first, second, third, fourth)
     expires = math.max(expires + 0, needed_until)
-    local head = string.format('%.0f %.0f %s%.0f' .. string.rep(',%.0f', 7), now, expires, BEGINNING, BASE + closes,
-        BASE + first_lapse, BASE + holders, BASE + starts, BASE + period, BASE + counted, BASE + latest,
-        BASE + in_bucket)
+    local head = string.format('%.0f %.0f %s%.0f,%.0f,%.0f,%s,%.0f,%.0f,%.0f', now, expires, BEGINNING, closes,
+        first_lapse, BASE + holders, rate, BASE + counted, latest, BASE + in_bucket)
     local lifetime = digits(math.floor((expires - clock + GRACE) / 1000))
     redis.call('SET', KEYS[1], head .. first .. second .. third .. (fourth or ''), 'PX', lifetime)
 end
@@ -45,14 +43,14 @@ _ADD_HOLDER = """
 local absent, owner, details, origin, ttl, keep, most_holders, may_go_unlisted = unpack(ARGV, 3, 10)
 local cost, length, width = ARGV[13] + 0, ARGV[14] + 0, ARGV[15] + 0
 local is_listed = holders < most_holders + 0
-if not (is_listed or may_go_unlisted == '1' and now < first_lapse) then return end
-if starts ~= ARGV[11] + 0 or period ~= ARGV[12] + 0 or counted + cost > starts or find(absent) then return end
+if not (is_listed or may_go_unlisted == '1' and now < first_lapse + 0) then return end
+if rate ~= ARGV[11] or counted + cost > ARGV[12] + 0 or find(absent) then return end
 
 local _, windows_end = find(AFTER_WINDOWS)
 local windows, needed_until, holder = string.sub(value, rest, windows_end), 0, ''
 if cost > 0 then
     local before = string.match(windows, '^%],%[%d+(.*)%[')
-    if latest < now - math.fmod(now, width) then
+    if latest + 0 < now - math.fmod(now, width) then
         before, in_bucket = before .. string.format('[%.0f,%.0f],', latest, in_bucket), 0
     end
     latest, in_bucket, counted, needed_until = now, in_bucket + cost, counted + cost, now + length
@@ -89,7 +87,7 @@ return 2 * now
 """
 
 _CLOSE = """
-closes, now = 0, version + 0
+closes, now = BASE, version + 0
 write(0, string.sub(value, rest), '', '')
 """
 

@@ -12,11 +12,11 @@ from celery_dblock.stores.redis.clients import Client
 class Script:
     def __init__(self, source: str) -> None:
         self.source = source
-        self._digest = hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+        self._digest = hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest().encode()
 
     def run(self, client: Client, deadline: float, keys: Sequence[bytes], *arguments: str | bytes | int) -> Any:
         try:
-            return client.execute(deadline, "EVALSHA", self._digest, len(keys), *keys, *arguments)
+            return client.execute(deadline, b"EVALSHA", self._digest, len(keys), *keys, *arguments)
         except redis.exceptions.NoScriptError:
             # Redis forgets its scripts in a restart or a failover.
             return client.execute(deadline, "EVAL", self.source, len(keys), *keys, *arguments)

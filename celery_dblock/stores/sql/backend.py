@@ -24,7 +24,8 @@ from celery_dblock.stores.base import (
     Record,
 )
 from celery_dblock.stores.crowding import Crowding, FileLocked, LostRace, SlowAnswer
-from celery_dblock.stores.edits import Edit, Edited
+from celery_dblock.stores.edits import Close, Edit, Edited
+from celery_dblock.stores.sql.edits import Form
 from celery_dblock.stores.sql.engines import EngineCallback, SessionFactory
 from celery_dblock.stores.sql.items import ItemStatements, SqlItems
 from celery_dblock.stores.sql.sessions import Answer, Batch, Session, Statement
@@ -113,7 +114,7 @@ class SqlBackend(Backend):
         connection.deadline = deadline
         try:
             connection.ensure_table(self._create_table)
-            if self.shortcuts.is_mysql and self.makes_edits and not connection.takes_batches():
+            if self.makes_edits and not connection.takes_batches():
                 self.swaps_without_reading = self.makes_edits = False
         except BaseException:
             connection.close()
@@ -149,7 +150,9 @@ class SqlConnection(SqlItems, Connection):
             self._session.execute(CreateTable(self._sql.table, if_not_exists=True), {}, self.deadline)
 
     def takes_batches(self) -> bool:
-        """A proxy may refuse them, and so does a connection that the user's own function has made."""
+        """In MySQL a proxy may refuse them, and so does a connection that the user's own function has made."""
+        if self._session.translates_schemas or not self._sql.shortcuts.is_mysql:
+            return not self._session.translates_schemas
         try:
             return bool(self._session.execute(Batch("SELECT 1; SELECT 1"), {}, self.deadline)[0])
         except (sa.exc.ProgrammingError, sa.exc.NotSupportedError):
@@ -167,6 +170,12 @@ class SqlConnection(SqlItems, Connection):
         return Reading(NO_RECORD if record[0] is None else Record(*record), now)
 
     def swap(self, key: bytes, version: int, new: Record, earliest: int, latest: int) -> int | None:
+        if version and self._sql.swaps_without_reading:
+            statement, values = (
+                self._sql.shortcuts.swap(False, False, False),
+                _swapping(key, version, new, earliest, latest),
+            )
+            return 0 if self._write(statement, **values) else None
         values = {"earliest": earliest, "latest": latest, **new._asdict()}
         if version:
             return 0 if self._write(self._sql.update, key=key, seen=version, **values) else None
@@ -177,9 +186,8 @@ class SqlConnection(SqlItems, Connection):
     ) -> int | Reading | None:
         if not self._sql.swaps_without_reading:
             return super().swap_if(guard, key, version, new, earliest, latest)
-        values = {"key": key, "seen": version, "earliest": earliest, "latest": latest, **_guarding(guard)}
-        values |= {"new_version": new.version, "new_expires": new.expires, "new_body": new.body}
-        rows, written = self._try_write(self._sql.shortcuts.swap(not version, guard is not None), values)
+        values = _swapping(key, version, new, earliest, latest) | _guarding(guard)
+        rows, written = self._try_write(self._sql.shortcuts.swap(not version, guard is not None, True), values)
         if not rows:
             return 0 if written else None
         [(now, guard_version, *record)] = rows
@@ -195,10 +203,10 @@ class SqlConnection(SqlItems, Connection):
         return Reading(NO_RECORD if record[0] is None else Record(*record), now)
 
     def edit(self, guard: Guard | None, key: bytes, edit: Edit, latest: int) -> Edited | None:
-        if not self._sql.makes_edits:
+        if not (self._sql.makes_edits or isinstance(edit, Close)):
             return None
         values = {"key": key, "latest": latest, **edit._asdict(), **_guarding(guard)}
-        rows, written = self._try_write(self._sql.shortcuts.edit(type(edit), guard is not None), values)
+        rows, written = self._try_write(self._sql.shortcuts.edit(Form.of(edit), guard is not None), values)
         return Edited.of(rows[0][0]) if rows and (written or not self._sql.shortcuts.is_mysql) else None
 
     def page(self, prefix: bytes, cursor: Any) -> Page:
@@ -217,7 +225,7 @@ class SqlConnection(SqlItems, Connection):
     def close(self) -> None:
         self._session.close()
 
-    def _write(self, statement: sa.Executable, **values: Any) -> bool:
+    def _write(self, statement: Statement, **values: Any) -> bool:
         return self._try_write(statement, values)[1] != 0
 
     def _try_write(self, statement: Statement, values: dict[str, Any]) -> Answer:
@@ -227,6 +235,11 @@ class SqlConnection(SqlItems, Connection):
             if isinstance(error, IntegrityError) or isinstance(self._sql.as_crowding(error), LostRace):
                 return (), 0
             raise
+
+
+def _swapping(key: bytes, version: int, new: Record, earliest: int, latest: int) -> dict[str, Any]:
+    values = {"key": key, "seen": version, "earliest": earliest, "latest": latest}
+    return {**values, "new_version": new.version, "new_expires": new.expires, "new_body": new.body}
 
 
 def _guarding(guard: Guard | None) -> dict[str, Any]:

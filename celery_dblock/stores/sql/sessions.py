@@ -18,9 +18,14 @@ T = TypeVar("T")
 
 
 class Batch(NamedTuple):
-    """Statements that go to MySQL in one round trip. The last one reads, and the one before it writes."""
+    """One or more statements in the driver's own SQL, for one round trip. Of several, the last but one writes.
+
+    SQLAlchemy would read only the first result, and takes longer over a long statement than the server does.
+    """
 
     text: str
+    positions: Sequence[str] = ()
+    """The names of the values, for a driver that takes them by position."""
 
 
 Statement = sa.Executable | Batch | str
@@ -43,6 +48,8 @@ def call_driver(dialect: sa.Dialect, deadline: float, work: Callable[[], T]) -> 
 class Session:
     def __init__(self, connection: sa.Connection) -> None:
         self._connection = connection
+        self.translates_schemas = bool(connection.get_execution_options().get("schema_translate_map"))
+        """If so, a `Batch` would name another table than other statements do."""
 
     def execute(self, statement: Statement, values: Values, deadline: float) -> Answer:
         if isinstance(statement, Batch):
@@ -51,17 +58,17 @@ class Session:
         result = run(statement, values)
         return (result.all(), 0) if result.returns_rows else ((), result.rowcount)
 
-    def _execute_batch(self, batch: Batch, values: Values) -> Answer:
-        """SQLAlchemy reads only the first of several results, so this uses the driver's cursor."""
+    def _execute_batch(self, batch: Batch, values: Any) -> Answer:
         dialect = self._connection.dialect
         driver_error = dialect.loaded_dbapi.Error
         try:
             with contextlib.closing(self._connection.connection.cursor()) as cursor:
-                cursor.execute(batch.text, values)
+                cursor.execute(batch.text, [values[name] for name in batch.positions] if batch.positions else values)
+                written = cursor.rowcount
                 for _ in range(batch.text.count(";")):
                     written = cursor.rowcount
                     cursor.nextset()
-                return cursor.fetchall(), written
+                return cursor.fetchall() if cursor.description else (), written
         except driver_error as error:
             raise DBAPIError.instance(None, None, error, driver_error, dialect=dialect) from None
 

@@ -5,14 +5,13 @@ rows from one, so it is sent several statements at once.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 
-from celery_dblock.stores.edits import Edit
-from celery_dblock.stores.sql.edits import EditBuilder
+from celery_dblock.stores.edits import Close
+from celery_dblock.stores.sql.edits import EditBuilder, Form
 from celery_dblock.stores.sql.sessions import Batch, Statement
 
 _ZERO = sa.literal_column("0", sa.BigInteger)
@@ -25,7 +24,7 @@ class ShortcutStatements:
         self._table, self._clock, self._dialect = table, clock, dialect
         self.is_mysql = dialect.name in ("mysql", "mariadb")
         self.swap = functools.cache(self._swap)
-        self.edit: Callable[..., Statement] = functools.cache(self._edit)
+        self.edit = functools.cache(self._edit)
         guard = table.alias("guard").c
         self._read_guard = sa.select(sa.func.coalesce(sa.func.max(guard.version), _ZERO))
         self._read_guard = self._read_guard.where(guard.name == sa.bindparam("guard"))
@@ -33,10 +32,10 @@ class ShortcutStatements:
             sa.literal_column("@dblock_guard") if self.is_mysql else self._read_guard.scalar_subquery()
         )
 
-    def _swap(self, is_new: bool, is_guarded: bool) -> Statement:
+    def _swap(self, is_new: bool, is_guarded: bool, reads: bool) -> Statement:
         """A new record may take the place of an expired one.
 
-        Except in SQLite, this returns one row: the clock, the guard's version, and the record. PostgreSQL gives the
+        With `reads`, a server returns one row: the clock, the guard's version, and the record. PostgreSQL gives the
         record as it was before, and adds the number of rows written. MySQL gives it as it is afterwards.
         """
         table, columns = self._table, self._table.c
@@ -64,25 +63,32 @@ class ShortcutStatements:
             insert = postgresql.insert if self._dialect.name == "postgresql" else sqlite.insert
             write = insert(table).from_select(["name", *new], sa.select(key, *new.values()).where(may_write, is_free))
             write = write.on_conflict_do_update(index_elements=[columns.name], set_=new, where=has_expired)
-        if self._dialect.name == "sqlite":
-            return write.execution_options(preserve_rowcount=True)  # type: ignore[no-any-return]
+        if not reads or self._dialect.name == "sqlite":
+            return self._batch(is_guarded, write)
         one_row = sa.select(sa.literal_column("1").label("one")).subquery()
         read = sa.select(self._clock, self._guard if is_guarded else _ZERO, *(columns[name] for name in new))
         read = read.select_from(one_row.outerjoin(table, columns.name == key))
         if self.is_mysql:
             return self._batch(is_guarded, write, read)
         written = write.returning(columns.version).cte("written")
-        return read.add_columns(sa.select(sa.func.count()).select_from(written).scalar_subquery())
+        count = sa.select(sa.func.count()).select_from(written).scalar_subquery()
+        return self._batch(is_guarded, read.add_columns(count))
 
-    def _edit(self, kind: type[Edit], is_guarded: bool) -> Statement:
-        edit = EditBuilder(self._table, self._clock, self._dialect.name).statement(kind)
+    def _edit(self, form: Form, is_guarded: bool) -> Statement:
+        edit = EditBuilder(self._table, self._clock, self._dialect.name, form).statement()
         edit = edit.where(*self._guarding(is_guarded))
-        return self._batch(is_guarded, edit, sa.select(sa.func.last_insert_id())) if self.is_mysql else edit
+        # A connection that takes no batches must still be able to close a record, or others' edits would starve it.
+        if form.kind is Close:
+            return edit
+        return self._batch(is_guarded, edit, *[sa.select(sa.func.last_insert_id())] * self.is_mysql)
 
     def _guarding(self, is_guarded: bool) -> list[sa.ColumnElement[bool]]:
         return [self._guard == sa.bindparam("guard_version", type_=sa.BigInteger)] if is_guarded else []
 
-    def _batch(self, is_guarded: bool, write: sa.ClauseElement, read: sa.ClauseElement) -> Batch:
-        dialect = type(self._dialect)(paramstyle="pyformat")  # type: ignore[call-arg]
-        guard = [f"{self._read_guard.compile(dialect=dialect)} INTO @dblock_guard"] if is_guarded else []
-        return Batch("; ".join([*guard, *(str(each.compile(dialect=dialect)) for each in (write, read))]))
+    def _batch(self, is_guarded: bool, *statements: Any) -> Batch:
+        compiled = [each.compile(dialect=self._dialect) for each in statements]
+        texts = [*map(str, compiled)]
+        if is_guarded and self.is_mysql:
+            compiled.insert(0, self._read_guard.compile(dialect=self._dialect))
+            texts.insert(0, f"{compiled[0]} INTO @dblock_guard")
+        return Batch("; ".join(texts), [name for each in compiled for name in each.positiontup or ()])
