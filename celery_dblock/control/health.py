@@ -14,9 +14,10 @@ from celery_dblock.beat.stored.agenda import NAME_IS_TAKEN
 from celery_dblock.beat.stored.reminders import Reminder
 from celery_dblock.control.entries import CELERYS_OWN_ENTRY, Entries
 from celery_dblock.stores import presence
+from celery_dblock.stores.items import STORE_ERRORS
 from celery_dblock.util.units import MINUTE, SECOND, spell_duration, to_datetime
 from celery_dblock.waiting import census
-from celery_dblock.waiting.calls import STORE_ERRORS, Calls
+from celery_dblock.waiting.calls import Calls
 from celery_dblock.waiting.census import Backlog
 from celery_dblock.waiting.choice import broker_name
 from celery_dblock.waiting.model import route_of, whole_broker

@@ -11,9 +11,8 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from celery_dblock.errors import StoreUnavailable
 from celery_dblock.policy.record import Waiter
-from celery_dblock.stores.items import CollectionsDenied, Item, Range
+from celery_dblock.stores.items import STORE_ERRORS, Item, Range
 from celery_dblock.stores.store import Store
 from celery_dblock.util.text import digest
 
@@ -76,5 +75,5 @@ def ring_all(store: Store, waiters: Iterable[Waiter], delay: int = 0) -> None:
 def wake(store: Store, route: str, lane: str) -> None:
     """Say that a lane's lock has come free. If that fails, the lane still has its alarm for the end of the lease."""
     if not ((dispatcher := dispatchers.get(store)) and dispatcher(route, lane)):
-        with contextlib.suppress(StoreUnavailable, CollectionsDenied):
+        with contextlib.suppress(*STORE_ERRORS):
             ring(store, route, lane)

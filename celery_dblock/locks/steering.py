@@ -26,8 +26,7 @@ def watch_for(store: Store, attempt: Attempt) -> Watch | None:
 
     A parked call always checks, since it may have been offered because of a change.
     """
-    is_parked = attempt.parking and attempt.parking.is_parked
-    return store.steering.unless_checked_within(0 if is_parked or not store.backend.clock_runs else _TRUST_FOR)
+    return store.steering.unless_checked_within(0 if attempt.is_parked or not store.backend.clock_runs else _TRUST_FOR)
 
 
 def in_force(store: Store, key: str, limits: Limits) -> Limits:

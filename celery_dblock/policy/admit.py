@@ -83,7 +83,7 @@ def check_limits(record: LockRecord, now: int, attempt: Attempt) -> Wait | None:
 
 def note_wait_elsewhere(record: LockRecord, now: int, attempt: Attempt, delay: int) -> None:
     """Keep the marks of a call that another of its keys has refused."""
-    if not (attempt.parking and attempt.parking.is_parked):
+    if not attempt.is_parked:
         marks.extend(record, now, attempt._replace(on_conflict="defer"), delay)
 
 
@@ -126,7 +126,7 @@ def _drop_or_wait(record: LockRecord, now: int, attempt: Attempt, wait: Wait) ->
         delay = max(waiters.time_away(attempt, wait), _LEAST_TIME_IN_BROKER) if attempt.waits_in_broker else delay
     elif attempt.waits_in_broker and on_conflict == "defer" and _comes_back_in_turn(attempt, wait):
         delay, turn = turns.assign(record, now, attempt, now + wait.delay)
-    if not (attempt.parking and attempt.parking.is_parked):
+    if not attempt.is_parked:
         marks.extend(record, now, attempt, delay)
     return Wait(reason, holder, wait.retry_after, delay, turn)
 

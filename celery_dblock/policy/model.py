@@ -230,6 +230,10 @@ class Attempt(NamedTuple):
         return self.arrival is not Arrival.FIRST
 
     @property
+    def is_parked(self) -> bool:
+        return self.parking is not None and self.parking.is_parked
+
+    @property
     def passes_interval(self) -> bool:
         return bool(self.retries or self.back_offs or self.is_manual) and not self.limits.spaces_repeats
 

@@ -12,9 +12,8 @@ from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
 from celery_dblock.errors import ConfigurationError
 from celery_dblock.rows import locking
-from celery_dblock.rows.locking import Query, Rows
 from celery_dblock.rows.named_locks import NamedLocks
-from celery_dblock.rows.queries import bracketed, table_of
+from celery_dblock.rows.plans import Plan, Rows, plan_for
 from celery_dblock.util import jitter
 from celery_dblock.util.sql_errors import is_contention
 
@@ -60,12 +59,12 @@ def claim_rows(engine: sa.Engine, query: sa.Select[Any], limit: int = 1) -> Iter
         raise ConfigurationError("claim_rows needs a SQLAlchemy Engine for MySQL, MariaDB, PostgreSQL or SQLite")
     if type(limit) is not int or limit < 1:
         raise ConfigurationError(f"claim_rows: limit={limit!r} is not valid: give a whole number above zero")
-    table, query = table_of(query), bracketed(query)
+    plan = plan_for(query, limit)
     with engine.connect() as connection:
         _set_isolation(connection)
         names = NamedLocks(connection)
         try:
-            yield Claim(list(_lock_rows(names, connection, query, table, limit)), connection)
+            yield Claim(list(_lock_rows(names, connection, plan)), connection)
             connection.commit()
         finally:
             # The claim may have been committed, so it must not seem to have failed.
@@ -73,12 +72,12 @@ def claim_rows(engine: sa.Engine, query: sa.Select[Any], limit: int = 1) -> Iter
                 names.release()
 
 
-def _lock_rows(names: NamedLocks, connection: sa.Connection, query: Query, table: sa.Table, limit: int) -> Rows:
+def _lock_rows(names: NamedLocks, connection: sa.Connection, plan: Plan) -> Rows:
     methods = {"postgresql": locking.on_postgresql, "sqlite": locking.on_sqlite}
     method, tries = methods.get(connection.dialect.name) or partial(locking.on_mysql, names), 0
     while True:
         try:
-            return method(connection, query, table, limit)
+            return method(connection, plan)
         except DBAPIError as error:
             if not is_contention(error):
                 raise

@@ -5,65 +5,57 @@ has locked them: until then, another worker could still commit a change to them,
 """
 
 import functools
-from collections.abc import Sequence
-from typing import Any
 
 import sqlalchemy as sa
 
 from celery_dblock.rows.named_locks import NamedLocks
-
-Key = tuple[Any, ...]
-Rows = Sequence[sa.Row[Any]]
-Query = sa.Select[Any]
+from celery_dblock.rows.plans import Key, Plan, Query, Rows
 
 _PROBE_SIZE = 64
 _TRIES_BY_NAME = 3
 
 
-def on_postgresql(connection: sa.Connection, query: Query, table: sa.Table, limit: int) -> Rows:
+def on_postgresql(connection: sa.Connection, plan: Plan) -> Rows:
     # PostgreSQL sorts first, and so locks only the rows that it returns.
-    lock = _keys_of(query, table).limit(limit).with_for_update(skip_locked=True, of=table)
-    while keys := _keys(connection, table, lock):
-        if rows := connection.execute(query.where(_among(table, keys))).all():
+    while keys := plan.keys(connection, plan.first_free):
+        if rows := plan.recheck(connection, keys):
             return rows
         connection.rollback()
     return []
 
 
-def on_sqlite(connection: sa.Connection, query: Query, table: sa.Table, limit: int) -> Rows:
+def on_sqlite(connection: sa.Connection, plan: Plan) -> Rows:
     # Any write takes the file's one lock, however the driver is set up to begin transactions.
-    connection.execute(sa.delete(table).where(sa.false()))
-    return connection.execute(query.limit(limit)).all()
+    connection.execute(sa.delete(plan.table).where(sa.false()))
+    return connection.execute(plan.query.limit(plan.limit)).all()
 
 
-def on_mysql(names: NamedLocks, connection: sa.Connection, query: Query, table: sa.Table, limit: int) -> Rows:
+def on_mysql(names: NamedLocks, connection: sa.Connection, plan: Plan) -> Rows:
     """MySQL locks all that it reads, so candidates are read with no lock, and then locked by key."""
-    candidates = _keys_of(query, table)
     for _ in range(_TRIES_BY_NAME):
-        keys = names.take_first(candidates, table, limit)
-        if len(keys) == limit and (rows := _take(connection, query, table, keys, accept_fewer=False)):
-            return rows
-        names.release()
-        if limit > 1 or not keys:
+        if len(keys := names.take_first(plan)) < plan.limit:
             break
-        # The row has just been finished, or is held by something that takes no named lock.
-        candidates = candidates.where(~_among(table, keys))
-    return _search(connection, query, table, limit)
+        if rows := _take(connection, plan, keys, accept_fewer=False):
+            return rows
+        # A row has just been finished, or is held by something that takes no named lock.
+        names.pass_over()
+    names.release()
+    return _search(connection, plan)
 
 
-def _search(connection: sa.Connection, query: Query, table: sa.Table, limit: int) -> Rows:
+def _search(connection: sa.Connection, plan: Plan) -> Rows:
     """Go by the row locks alone. That is slower, but finds a free row behind any number of held ones."""
     tried: set[Key] = set()
-    size = max(_PROBE_SIZE, 2 * limit)
+    size = max(_PROBE_SIZE, 2 * plan.limit)
     while True:
-        page = _keys(connection, table, _keys_of(query, table).limit(size))
+        page = plan.keys(connection, plan.candidates.limit(size))
         connection.rollback()
         candidates = [key for key in page if key not in tried]
         # With few workers the first candidates are free, and there is no need to search.
-        if not tried and (rows := _take(connection, query, table, candidates[:limit], accept_fewer=False)):
+        if not tried and (rows := _take(connection, plan, candidates[: plan.limit], accept_fewer=False)):
             return rows
-        while free := _find_free(connection, query, table, candidates, limit):
-            if rows := _take(connection, query, table, free, accept_fewer=True):
+        while free := _find_free(connection, plan, candidates):
+            if rows := _take(connection, plan, free, accept_fewer=True):
                 return rows
             candidates = candidates[candidates.index(free[-1]) + 1 :]
         if len(page) < size:
@@ -72,16 +64,15 @@ def _search(connection: sa.Connection, query: Query, table: sa.Table, limit: int
         size *= 2
 
 
-def _take(connection: sa.Connection, query: Query, table: sa.Table, keys: list[Key], accept_fewer: bool) -> Rows:
+def _take(connection: sa.Connection, plan: Plan, keys: list[Key], accept_fewer: bool) -> Rows:
     """Lock these keys, and return those of their rows that still match the query."""
     while keys:
         if len(keys) == 1:
-            lock = sa.select(*table.primary_key).where(_among(table, keys)).with_for_update(skip_locked=True)
-            locked = _keys(connection, table, lock)
+            locked = plan.lock_one(connection, keys[0])
         else:
-            locked = [key for some in _in_lists(keys) for key in _lock_listed(connection, _probe(table), some)]
+            locked = [key for some in _in_lists(keys) for key in _lock_listed(connection, _probe(plan.table), some)]
         # This is the transaction's first plain read, so its snapshot is newer than the locks.
-        if len(locked) == len(keys) and (rows := connection.execute(query.where(_among(table, keys))).all()):
+        if len(locked) == len(keys) and (rows := plan.recheck(connection, keys)):
             return rows
         # A key that we did not get may be deleted. Then we have locked a gap, on which an insert could deadlock.
         connection.rollback()
@@ -89,10 +80,10 @@ def _take(connection: sa.Connection, query: Query, table: sa.Table, keys: list[K
     return []
 
 
-def _find_free(connection: sa.Connection, query: Query, table: sa.Table, keys: list[Key], limit: int) -> list[Key]:
+def _find_free(connection: sa.Connection, plan: Plan, keys: list[Key]) -> list[Key]:
     """Return the first of the keys that nobody holds and that still match the query."""
     # Built on the query itself, so that its condition keeps the values that were given to params().
-    probe = _as_probe(query.order_by(None), table)
+    probe, limit = _as_probe(plan.query.order_by(None), plan.table), plan.limit
     free: list[Key] = []
     for some in _in_lists(keys):
         free += _lock_listed(connection, probe.limit(limit - len(free)), some)
@@ -143,21 +134,3 @@ def _candidates(table: sa.Table) -> tuple[sa.ColumnElement[int], sa.Join]:
     listed = sa.union_all(typed.where(sa.false()).correlate(None), *members).subquery("dblock_candidates")
     joined = listed.join(table, sa.and_(*(column == listed.c[f"dblock_key_{n}"] for n, column in enumerate(columns))))
     return listed.c.dblock_position, joined
-
-
-def _keys_of(query: Query, table: sa.Table) -> Query:
-    # The order may refer to a label by its name.
-    labels = [column for column in query.selected_columns if isinstance(column, sa.Label)]
-    return query.with_only_columns(*table.primary_key, *labels, maintain_column_froms=True)
-
-
-def _keys(connection: sa.Connection, table: sa.Table, select: Query) -> list[Key]:
-    return [tuple(row[: len(table.primary_key)]) for row in connection.execute(select)]
-
-
-def _among(table: sa.Table, keys: list[Key]) -> sa.ColumnElement[bool]:
-    first, *more = table.primary_key
-    if not more:
-        return first.in_([key[0] for key in keys])
-    # MariaDB uses no index for a list of tuples.
-    return sa.or_(*(sa.and_(*(c == value for c, value in zip(table.primary_key, key, strict=True))) for key in keys))

@@ -5,15 +5,19 @@ claim first takes a named lock for each row. These are only advice: the row lock
 """
 
 import functools
-from typing import Any
+from weakref import WeakKeyDictionary
 
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
+from celery_dblock.rows.plans import Key, Plan, Query
 from celery_dblock.util.sql_errors import is_contention, is_unsupported
+from celery_dblock.util.text import digest
 
-_CANDIDATES_FOR_EACH_ROW = 64
-_MOST_CANDIDATES = 2048
+_FEW_RIVALS, _LARGEST_PAGE = 16, 2048
+
+_rivals: "WeakKeyDictionary[sa.Table, int]" = WeakKeyDictionary()
+"""How many other claims to expect on each table. The server reads a page that has room for them all."""
 
 
 class NamedLocks:
@@ -22,13 +26,21 @@ class NamedLocks:
     def __init__(self, connection: sa.Connection) -> None:
         self._connection = connection
         self._names: list[str] = []
+        self._passed_over: tuple[str, ...] = ()
 
-    def take_first(self, keys: sa.Select[Any], table: sa.Table, limit: int) -> list[tuple[Any, ...]]:
+    def take_first(self, plan: Plan) -> list[Key]:
         """Take the names of the first keys that no other claim has, and return those keys."""
-        name, outer = _statement_parts(table)
-        page = keys.add_columns(name).limit(min(_CANDIDATES_FOR_EACH_ROW * (limit + 1), _MOST_CANDIDATES))
+        keys = self._take(plan, rivals := _rivals.get(plan.table, _FEW_RIVALS))
+        if len(keys) < plan.limit and rivals * plan.limit < _LARGEST_PAGE:
+            self.release()
+            if len(keys := self._take(plan, 4 * rivals)) == plan.limit:
+                _rivals[plan.table] = 4 * rivals
+        return keys
+
+    def _take(self, plan: Plan, rivals: int) -> list[Key]:
+        statement = _statement(plan, rivals, self._passed_over)
         try:
-            rows = self._connection.execute(outer.select_from(page.subquery("dblock_page")).limit(limit)).all()
+            rows = self._connection.execute(statement).all()
         except DBAPIError as error:
             if is_unsupported(error):
                 return []  # Galera has no named locks, and some queries cannot be subqueries.
@@ -42,6 +54,11 @@ class NamedLocks:
         self._names += [row[-1] for row in rows]
         return [tuple(row[:-1]) for row in rows]
 
+    def pass_over(self) -> None:
+        """Release the names, and do not take them again."""
+        self._passed_over += tuple(self._names)
+        self.release()
+
     def release(self) -> None:
         names, self._names = self._names, []
         if names and not (self._connection.invalidated or self._connection.closed):
@@ -53,9 +70,18 @@ class NamedLocks:
 
 
 @functools.lru_cache(maxsize=64)
-def _statement_parts(table: sa.Table) -> tuple[sa.Label[str], sa.Select[Any]]:
-    """Return a row's name, which is a digest in hexadecimal, and a select of the keys whose names it can take."""
-    parts = [sa.func.database(), sa.literal(table.fullname), *table.primary_key]
-    name = sa.func.sha2(sa.func.concat_ws(",", *map(sa.func.hex, parts)), 224).label("dblock_name")
-    columns = [*(sa.column(each.name, each.type) for each in table.primary_key), sa.column(name.name)]
-    return name, sa.select(*columns).where(sa.func.get_lock(sa.column(name.name), 0) == 1)
+def _taking_names(table: sa.Table, limit: int, passed_over: tuple[str, ...]) -> Query:
+    """Select the keys whose names could be taken, and those names. A name is a digest in hexadecimal."""
+    columns = [sa.column(each.name, each.type) for each in table.primary_key]
+    parts = sa.func.database(), sa.literal_column(f"'{digest(table.fullname)}'"), *map(sa.func.hex, columns)
+    name = sa.func.sha2(sa.func.concat_ws(sa.literal_column("','"), *parts), sa.literal_column("224"))
+    is_taken = sa.func.get_lock(name, sa.literal_column("0")) > sa.literal_column("0")
+    if passed_over:
+        is_taken = sa.case((name.not_in(passed_over), is_taken))
+    return sa.select(*columns, name).where(is_taken).limit(limit)
+
+
+@functools.lru_cache(maxsize=8)
+def _statement(plan: Plan, rivals: int, passed_over: tuple[str, ...]) -> Query:
+    page = plan.candidates.limit(min(rivals * plan.limit, _LARGEST_PAGE)).subquery("dblock_page")
+    return _taking_names(plan.table, plan.limit, passed_over).select_from(page)

@@ -1,6 +1,6 @@
 """Checks that a query's results are rows of one table, which can be locked by their primary key."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import sqlalchemy as sa
@@ -24,13 +24,17 @@ def table_of(query: object) -> sa.Table:
         raise reject(f"it is a {type(query).__name__}. Give a select() on one table")
     # SQLAlchemy has no accessors for most clauses, so see whether removing or adding one changes the query.
     summarised = any(_is_summary(part) for column in query.selected_columns for part in _parts(column))
-    is_grouped = _conditions(query)[1] or not query.compare(query.group_by(None))
+    parts = list(query.get_children())
+    is_grouped = _conditions(query)[1] or len(list(query.group_by(None).get_children())) < len(parts)
     if summarised or is_grouped or query.compare(query.distinct()):
         raise reject("it has an aggregate, a window, GROUP BY or DISTINCT, so its results are not rows to lock")
-    has_for_update = any(isinstance(part, ForUpdateArg) for part in query.get_children())
-    if has_for_update or not query.compare(query.limit(None).offset(None)):
+    has_for_update = any(isinstance(part, ForUpdateArg) for part in parts)
+    if has_for_update or len(list(query.limit(None).offset(None).get_children())) < len(parts):
         raise reject("it has a LIMIT, OFFSET or FOR UPDATE. Remove that, and pass limit= to claim_rows")
-    tables = query.get_final_froms()
+    tables: Sequence[object] = list({part for part in parts if not isinstance(part, sa.ColumnElement | sa.TextClause)})
+    if len(tables) != 1 or type(tables[0]) is not sa.Table:
+        # This compiles the query, so it is only for those that have more in them, as the ORM's do.
+        tables = query.get_final_froms()
     if len(tables) != 1 or not isinstance(tables[0], sa.Table):
         raise reject("it must select from exactly one table, with no alias. Reach the others with subqueries")
     if not len(tables[0].primary_key):

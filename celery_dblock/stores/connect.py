@@ -16,7 +16,7 @@ from celery_dblock.stores.urls import kind_of, plain, redact
 from celery_dblock.telemetry import logs, metrics
 from celery_dblock.util.units import SECOND
 
-_FIRST_CONTACT = 3.0
+FIRST_CONTACT = 3.0
 
 test_backend: Backend | None = None
 """While the pytest fixture is in use, this is every app's backend."""
@@ -68,7 +68,7 @@ def log_store(store: Store) -> None:
     label = store.backend.label
     logs.log(logging.INFO, "store_chosen", f"celery-dblock uses {label}", store=label)
     try:
-        for warning in store.retrying(lambda connection: connection.warnings(), timeout=_FIRST_CONTACT):
+        for warning in store.retrying(lambda connection: connection.warnings(), timeout=FIRST_CONTACT):
             logs.log(logging.WARNING, "store_unsafe", warning, store=label)
     except StoreUnavailable as error:
         # The failure itself has been logged, as any is.

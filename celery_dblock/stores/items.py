@@ -8,13 +8,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from celery_dblock.errors import ConfigurationError
+from celery_dblock.errors import ConfigurationError, StoreUnavailable
 
 _BEFORE_ANY_CHARACTER, _AFTER_ANY_CHARACTER = "\x01", "\x7f"
 
 
 class CollectionsDenied(ConfigurationError):
     """The store's user may use records, but no collections."""
+
+
+STORE_ERRORS = (StoreUnavailable, CollectionsDenied)
+"""What work with collections raises while the store is down, or while its user lacks the rights."""
 
 
 class Collection(NamedTuple):

@@ -8,8 +8,7 @@ import socket
 import time
 from typing import NamedTuple
 
-from celery_dblock.errors import StoreUnavailable
-from celery_dblock.stores.items import Collection, CollectionsDenied, Item
+from celery_dblock.stores.items import STORE_ERRORS, Collection, Item
 from celery_dblock.stores.retrying import within
 from celery_dblock.stores.store import Store
 from celery_dblock.util.units import DAY, SECOND
@@ -46,7 +45,7 @@ class Presence:
             return
         self._serves, self._due = serves, time.monotonic() + _EVERY / 2
         # A store that refuses this write must not hold up the process's real work for long.
-        with contextlib.suppress(StoreUnavailable, CollectionsDenied), within(_LONGEST_WRITE):
+        with contextlib.suppress(*STORE_ERRORS), within(_LONGEST_WRITE):
             self._write(store, serves)
             self._due += _EVERY / 2
 

@@ -173,6 +173,8 @@ class Store:
                 reading = answer
             elif not guessed:
                 self._backoff.pop(key, None)
+                if update.shortcut:
+                    self._recent.note_refusal(key)
                 return result, record
             (record, clock), guessed, guard = reading or _read(connection, key, guard), False, None
             self._set_clock(clock)

@@ -101,7 +101,7 @@ class LockedTask(Task):  # type: ignore[type-arg]
 
             is_running = bool(sync.lock_status("acme").holders)
         """
-        return status_of_key(Calls(store_for(self.app)), options_of(self).keys(args, kwargs))
+        return status_of_key(Calls(store_for(self.app)), options_of(self).main_key(args, kwargs))
 
     def unlock(self, /, *args: Any, **kwargs: Any) -> bool:
         """Free a call's lock of its holders and queued marks, and return whether it had any. No task is stopped.
@@ -113,7 +113,7 @@ class LockedTask(Task):  # type: ignore[type-arg]
 
             sync.unlock("acme")
         """
-        return order.release(Calls(store_for(self.app)), options_of(self).keys(args, kwargs), reset=False)
+        return order.release(Calls(store_for(self.app)), options_of(self).main_key(args, kwargs), reset=False)
 
     def reset_lock(self, /, *args: Any, **kwargs: Any) -> bool:
         """Do as `unlock` does, and also forget the lock's interval and rate, and that its work is done.
@@ -126,7 +126,7 @@ class LockedTask(Task):  # type: ignore[type-arg]
             sync.reset_lock("acme")
             sync.delay("acme")  # It runs now, however recent the last run was.
         """
-        return order.release(Calls(store_for(self.app)), options_of(self).keys(args, kwargs), reset=True)
+        return order.release(Calls(store_for(self.app)), options_of(self).main_key(args, kwargs), reset=True)
 
     def apply_async(
         self,

@@ -64,8 +64,7 @@ class Options:
     limits: Limits
     """What is known without a call. `needs` gives the rest."""
     needs: NeedsMaker
-    keys: Callable[[Args, Kwargs], str]
-    """Gives a call's main key."""
+    main_key: Callable[[Args, Kwargs], str]
     on_conflict: str
     """As for `Attempt`. The user's "return_none" is "drop" here, with `returns_none` set."""
     returns_none: bool
@@ -119,7 +118,7 @@ def _read_options(task: CeleryTask) -> Options:
     options = Options(
         limits=needs.limits,
         needs=needs,
-        keys=needs.main_key,
+        main_key=needs.main_key,
         on_conflict=on_conflict.replace("return_none", "drop"),
         returns_none=given["lock_on_conflict"] == "return_none",
         on_store_error=given["lock_on_store_error"] or settings.on_store_error,

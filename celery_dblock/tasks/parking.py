@@ -17,7 +17,7 @@ from celery_dblock.locks.reservation import Answer
 from celery_dblock.policy import marks
 from celery_dblock.policy.model import Attempt, Parking, Wait
 from celery_dblock.stores.connect import store_for
-from celery_dblock.stores.items import CollectionsDenied
+from celery_dblock.stores.items import STORE_ERRORS, CollectionsDenied
 from celery_dblock.tasks import Args, CeleryTask, Kwargs, headers, ordering
 from celery_dblock.tasks.delivery import Delivery, Park, Stay, Superfluous, parked_call_of
 from celery_dblock.tasks.options import options_of
@@ -80,7 +80,7 @@ def take_without_lock(task: CeleryTask) -> None:
     if call := parked_call_of(task.request):
         try:
             _take(task, call, call.ttl)
-        except (StoreUnavailable, CollectionsDenied):
+        except STORE_ERRORS:
             raise Ignore(Stay(SECOND)) from None
 
 
@@ -89,7 +89,7 @@ def fail_unjudged(task: CeleryTask, args: Args, kwargs: Kwargs) -> None:
     take_without_lock(task)
     ordering.give_up(task, ordering.place_in(task.request.headers))
     with contextlib.suppress(Exception):
-        change_soon(store_for(task.app), options_of(task).keys(args, kwargs), marks.remove, str(task.request.id))
+        change_soon(store_for(task.app), options_of(task).main_key(args, kwargs), marks.remove, str(task.request.id))
 
 
 def wait_in_store(task: CeleryTask, key: str, attempt: Attempt | None, wait: Wait, notes: headers.Notes) -> None:
@@ -98,7 +98,7 @@ def wait_in_store(task: CeleryTask, key: str, attempt: Attempt | None, wait: Wai
     if attempt and parking and not parking.is_parked and wait.is_for_a_limit:
         raise Ignore(Park(Lane.named(parking.lane).home, wait, dict(notes), _noted(task, key, attempt)))
     if parked_call_of(task.request):
-        needs = _noted(task, key, attempt) if attempt and parking and parking.is_parked else None
+        needs = _noted(task, key, attempt) if attempt and attempt.is_parked else None
         raise Ignore(Stay(0 if wait.is_for_a_limit and parking else min(wait.delay, SECOND), dict(notes), needs))
 
 

@@ -57,7 +57,7 @@ def _send_retry(task: CeleryTask, send: Send, args: Args, kwargs: Kwargs, given:
         except Unconfirmed as error:
             problem = f"Cannot send a retry of {task.name}, and will keep trying: {error}"
             logs.log_trouble(f"retry {task.name}", logging.WARNING, "retry_failed", problem, task=task.name)
-            key = options_of(task).keys(args, kwargs)
+            key = options_of(task).main_key(args, kwargs)
             change_soon(store_for(task.app), key, duplicates.note_resend, str(given["task_id"]))
             tries += 1
 
@@ -73,13 +73,13 @@ def _mark_and_send(task: CeleryTask, send: Send, args: Args, kwargs: Kwargs, giv
         given["headers"] = {**given_headers, headers.SERIALIZER: given["serializer"]}
     # A deferred call has its place already, and an eager one needs none.
     if options.is_ordered and headers.NOTES not in given_headers and not task.app.conf.task_always_eager:
-        send = partial(_send_in_order, task, options.keys(args, kwargs), send)
+        send = partial(_send_in_order, task, options.main_key(args, kwargs), send)
     needs_mark = options.unique or (options.limits.debounce and not given.get("retries"))
     # A deferred call has its mark already. A slot gets none, since only a worker can tell which of its messages counts.
     if not needs_mark or headers.NOTES in given_headers or SLOT in given_headers:
         return send(**given)
 
-    store, key = store_for(task.app), options.keys(args, kwargs)
+    store, key = store_for(task.app), options.main_key(args, kwargs)
     call, supersedes = _submission(task, key, given), False
     given["task_id"] = given["task_id"] or call.task_id
     with contextlib.suppress(StoreUnavailable), time_limit_of_caller():

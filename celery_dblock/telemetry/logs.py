@@ -93,8 +93,9 @@ def _lost(sender: object, **fields: Any) -> None:
 
 
 def _dropped(sender: object, **fields: Any) -> None:
-    why = explain(fields["reason"], fields["holder"])
-    _about_call(logging.INFO, "dropped", sender, fields, f"dropped on {fields['key']}: {why}")
+    if logger.isEnabledFor(logging.INFO):
+        why = explain(fields["reason"], fields["holder"])
+        _about_call(logging.INFO, "dropped", sender, fields, f"dropped on {fields['key']}: {why}")
 
 
 def _deferred(sender: object, **fields: Any) -> None:

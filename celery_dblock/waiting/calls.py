@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from celery_dblock.errors import ConfigurationError, StoreUnavailable
+from celery_dblock.errors import ConfigurationError
 from celery_dblock.locks import alarms
 from celery_dblock.locks.alarms import Alarm
 from celery_dblock.stores.items import CollectionsDenied, Item, Range
@@ -23,9 +23,6 @@ from celery_dblock.util.text import digest
 from celery_dblock.util.units import DAY
 from celery_dblock.waiting.messages import RawMessage
 from celery_dblock.waiting.model import JOINT, Call, Lane, State, passed_on, whole_broker
-
-STORE_ERRORS = (StoreUnavailable, CollectionsDenied)
-"""What work with collections raises while the store is down, or while its user lacks the rights."""
 
 _KEEP_RECEIPT = 2 * DAY
 """This is longer than a broker takes to hand back the messages of a dead worker."""

@@ -9,7 +9,7 @@ from celery import Celery, bootsteps
 from celery.worker import WorkController
 
 from celery_dblock.errors import ConfigurationError, StoreUnavailable
-from celery_dblock.stores.connect import log_store, store_for
+from celery_dblock.stores.connect import FIRST_CONTACT, log_store, store_for
 from celery_dblock.stores.memory import MemoryBackend
 from celery_dblock.stores.retrying import within
 from celery_dblock.tasks import CeleryTask
@@ -23,8 +23,6 @@ from celery_dblock.waiting import census
 from celery_dblock.waiting.calls import Calls
 from celery_dblock.waiting.choice import Choice, broker_name, choose, with_rights
 from celery_dblock.worker.leftovers import leftover_settings
-
-_FIRST_CONTACT = 3.0
 
 
 class Checks(bootsteps.Step):
@@ -49,11 +47,11 @@ def place_to_wait(app: Celery, has_children: bool) -> bool:
     if choice.is_store and has_children and isinstance(store.backend, MemoryBackend):
         choice = Choice(False, "since a pool's processes do not share a memory store: use another store or pool")
     # If the store is down now, the dispatcher finds out about the rights later.
-    with contextlib.suppress(StoreUnavailable), within(_FIRST_CONTACT):
+    with contextlib.suppress(StoreUnavailable), within(FIRST_CONTACT):
         choice = checked_choice(app, choice)
     name = f". This worker takes those of the broker {broker_name(app)}" if choice.is_store else ""
     logs.log(logging.INFO, "wait_chosen", f"{choice}{name}", wait_in="store" if choice.is_store else "broker")
-    with within(_FIRST_CONTACT):
+    with within(FIRST_CONTACT):
         for warning in () if choice.is_store else warnings_for_the_broker(app):
             logs.log(logging.WARNING, "wait_unsafe", warning)
     store.pool.close_idle()

@@ -8,13 +8,14 @@ from typing import Any
 
 from kombu import Message
 
+from celery_dblock.stores.items import STORE_ERRORS
 from celery_dblock.tasks import ending, headers
 from celery_dblock.tasks.delivery import Delivery, Stay
 from celery_dblock.tasks.ordering import Place
 from celery_dblock.util import jitter
 from celery_dblock.util.threads import Job, heartbeat
 from celery_dblock.util.units import SECOND
-from celery_dblock.waiting.calls import STORE_ERRORS, Calls
+from celery_dblock.waiting.calls import Calls
 from celery_dblock.waiting.messages import RawMessage
 from celery_dblock.waiting.model import Call, State
 

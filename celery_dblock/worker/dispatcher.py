@@ -19,13 +19,13 @@ from celery_dblock.locks import alarms
 from celery_dblock.locks.alarms import Alarm
 from celery_dblock.policy.model import Limits
 from celery_dblock.stores.connect import store_for
-from celery_dblock.stores.items import CollectionsDenied, Item
+from celery_dblock.stores.items import STORE_ERRORS, CollectionsDenied, Item
 from celery_dblock.stores.presence import Presence
 from celery_dblock.tasks.options import limits_of
 from celery_dblock.telemetry import logs
 from celery_dblock.util.threads import Job, dispatching
 from celery_dblock.util.units import SECOND
-from celery_dblock.waiting.calls import STORE_ERRORS, Calls
+from celery_dblock.waiting.calls import Calls
 from celery_dblock.waiting.choice import broker_name
 from celery_dblock.waiting.model import Call, Lane, route_of, whole_broker
 from celery_dblock.waiting.review import digest_of, review

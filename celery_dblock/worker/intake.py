@@ -227,7 +227,7 @@ class Intake(bootsteps.StartStopStep):
         # If the key cannot be made, the task's process fails the call.
         with contextlib.suppress(Exception):
             if options.needs.has_functions:
-                return Park(Lane((options.keys(request.args, request.kwargs),), None), None, {})
+                return Park(Lane((options.main_key(request.args, request.kwargs),), None), None, {})
             needs = options.needs(request.args, request.kwargs)
             lane = lane_of(request.task, needs.keys, delivery.route).home
             if lane.is_ordered or parker.backlogs.has_calls(lane):

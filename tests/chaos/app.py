@@ -8,6 +8,7 @@ TTL = 2
 LIMITS = {
     "mutex": (1, None, None),
     "pair": (2, None, None),
+    "roomy": (3, None, 60),
     "spaced": (1, 1, None),
     "paced": (None, None, 3),
     "merged": (1, None, None),
@@ -69,6 +70,7 @@ def work(self, key, seconds, fails, **more):
 for name, options in {
     "mutex": dict(base=SingletonTask, lock_on_conflict="defer"),
     "pair": dict(base=ThrottledTask, lock_concurrency=2),
+    "roomy": dict(base=ThrottledTask, lock_concurrency=3, lock_rate="60/s"),
     "spaced": dict(base=SingletonTask, lock_interval=1, lock_on_conflict="drop"),
     "paced": dict(base=ThrottledTask, lock_rate="3/s"),
     "merged": dict(base=SingletonTask, lock_on_conflict="coalesce"),
@@ -111,6 +113,10 @@ def bystander(self):
 app.conf.beat_schedule["tick"] = {"task": "tick", "schedule": 1, "options": {"dblock_catchup": "all"}}
 """
     + in_processes("""
+# No key here is as busy as those that the store edits itself, so have it edit all that it can.
+from celery_dblock.locks import shortcuts
+shortcuts.is_busy = lambda *_: True
+
 @signals.task_prerun.connect
 def note_when_asked(task, **_):
     task.request.asked = time.monotonic()

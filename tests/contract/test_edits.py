@@ -5,8 +5,10 @@ import contextlib
 import json
 import random
 import time
+from types import SimpleNamespace
 
 import pytest
+import sqlalchemy as sa
 
 from celery_dblock import Limit, LockBusy, Locks, lock
 from celery_dblock.locks import shortcuts, steering
@@ -229,8 +231,9 @@ def test_an_edit_whose_reply_is_lost_is_made_once(kind, proxy, make_app):
         assert len(read_lock(store_for(app), "key").record.live_holders(now)) == 20
 
 
+@pytest.mark.parametrize("takes_batches", [True, False])
 @pytest.mark.parametrize("kind", REAL_STORES)
-def test_a_swap_gets_through_although_an_edit_comes_between_each_read_and_its_write(kind, make_app):
+def test_a_swap_gets_through_although_an_edit_comes_between_each_read_and_its_write(kind, takes_batches, make_app):
     app = make_app(kind, dblock_timeout=20)
     rival, key = store_for(make_app(app.conf.dblock_backend)), f"{store_for(app).settings.namespace}:lock:key".encode()
     made = []
@@ -242,9 +245,65 @@ def test_a_swap_gets_through_although_an_edit_comes_between_each_read_and_its_wr
         pauses.back_off(record, now, MINUTE)
 
     with crowd(app, concurrency=1000):
+        store_for(app).backend.makes_edits = takes_batches
         change_lock(store_for(app), "key", back_off_after_an_edit)
         record = read_lock(store_for(app), "key").record
         assert (made, len(record.holders), bool(record.back_off)) == ([True, False], 21, True)
+
+
+@pytest.mark.parametrize("kind", ["redis", "postgresql"])
+def test_an_edit_that_was_given_up_adds_no_holder_when_it_arrives_after_all(kind, make_app, monkeypatch):
+    app, delayed = make_app(kind, dblock_timeout=60), []
+    store = store_for(app)
+
+    def delay(connection, *request):
+        delayed.append(request)
+        monkeypatch.undo()
+        raise ConnectionResetError
+
+    with crowd(app, concurrency=50):
+        monkeypatch.setattr(store.retrying(type), "edit", delay)
+        with lock("key", app=app, concurrency=50):
+            pass
+        assert store.retrying(lambda connection: connection.edit(*delayed[0])) is None
+        assert len(read_lock(store, "key").record.holders) == 20
+
+
+@pytest.mark.parametrize("kind", ["mariadb", "postgresql"])
+def test_a_connection_that_takes_no_batches_shares_locks_by_plain_swaps(kind, servers, make_app):
+    url = servers.url(kind)
+    own = sa.create_engine(url, poolclass=sa.NullPool)
+    options = {"execution_options": {"schema_translate_map": {"elsewhere": None}}}
+    if kind == "mariadb":
+        arguments, parameters = own.dialect.create_connect_args(own.url)
+        options = {"creator": lambda: own.dialect.connect(*arguments, **parameters)}
+    app = make_app(url, dblock_backend_options=options)
+    with lock("key", app=app), pytest.raises(LockBusy), lock("key", app=make_app(url)):
+        pass
+    assert not store_for(app).backend.makes_edits
+
+
+@pytest.mark.parametrize(
+    "set_up", ["SET sql_mode = 'SIMULTANEOUS_ASSIGNMENT'", "ALTER DATABASE CHARACTER SET utf16 COLLATE utf16_bin"]
+)
+def test_an_unlimited_holder_is_released_on_an_unusual_mariadb(set_up, make_app, monkeypatch):
+    monkeypatch.setattr(shortcuts, "is_busy", lambda *_: True)
+    app = make_app("mariadb", dblock_backend_options={"connect_args": {"init_command": set_up}})
+    with crowd(app, concurrency=None, rate="100/day"):
+        assert len(read_lock(store_for(app), "key").record.holders) == 16
+    assert not read_lock(store_for(app), "key").record.holders
+
+
+def test_no_start_is_made_by_an_edit_at_the_end_of_a_second(make_app, monkeypatch):
+    app, pauses_taken = make_app("redis"), []
+    with crowd(app, concurrency=50), monkeypatch.context() as patch:
+        now = store_for(app).clock() // SECOND * SECOND
+        patch.setattr("celery_dblock.stores.store.time", SimpleNamespace(**vars(time) | {"sleep": pauses_taken.append}))
+        for moment in (500 * MILLISECOND, 990 * MILLISECOND):
+            patch.setattr(store_for(app), "clock", lambda moment=moment: now + moment)
+            with lock("key", app=app, concurrency=50):
+                pass
+    assert pauses_taken == [0.01]
 
 
 def test_a_holder_that_has_settled_at_another_weight_leaves_no_copy_behind(make_app):

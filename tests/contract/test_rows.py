@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import multiprocessing
 import random
+import re
 import time
 import uuid
 
@@ -108,6 +109,39 @@ def test_claims_keep_the_order_past_any_number_of_held_rows(engine):
             claimed.append([row.id for row in stack.enter_context(claim_rows(engine, pending, limit)).rows])
     assert [len(rows) for rows in claimed] == [1, 70, 2, 100, 1, 26, 0]
     assert list(itertools.chain(*claimed)) == ids
+
+
+@pytest.mark.parametrize("engine", ["mysql", "mariadb"], indirect=True)
+def test_a_claim_beside_others_takes_four_statements_and_leaves_no_named_lock(engine):
+    order, statements = fill(engine, 10), []
+    sa.event.listen(engine, "before_cursor_execute", lambda *event: statements.append(event[2]))
+    with contextlib.ExitStack() as others:
+        for _ in range(5):
+            others.enter_context(claim_rows(engine, pending))
+        statements.clear()
+        with contextlib.suppress(ZeroDivisionError), claim_rows(engine, pending) as claim:
+            raise ZeroDivisionError
+        assert ([row.id for row in claim.rows], len(statements)) == ([order[5]], 4)
+    [name] = re.findall(r"RELEASE_LOCK\('(\w+)'", statements[3])
+    assert run(engine, sa.select(sa.func.is_free_lock(name))) == [(1,)]
+
+
+@on_servers
+@pytest.mark.parametrize("held", [1, 5])
+def test_a_claim_passes_over_rows_that_something_else_has_locked(engine, held):
+    order = fill(engine, 10)
+    with engine.begin() as other:
+        for key in order[:held]:
+            other.execute(jobs.update().where(jobs.c.id == key).values(done=0))
+        with claim_rows(engine, pending) as claim:
+            assert [row.id for row in claim.rows] == [order[held]]
+
+
+@on_servers
+def test_a_query_that_mysql_would_refuse_as_a_subquery_still_claims(engine):
+    order = fill(engine, 3)
+    with claim_rows(engine, sa.select(jobs.c.id.label("id")).order_by(jobs.c.priority)) as claim:
+        assert claim.rows == [(order[0],)]
 
 
 @everywhere

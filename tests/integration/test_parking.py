@@ -215,7 +215,7 @@ def test_a_retry_and_a_chain_go_on_from_a_parked_call(p, key):
     assert [note["retries"] for note in p.notes("start", key=key)] == [0, 1, 2, 0]
 
 
-@pytest.mark.parametrize(("store", "budget"), [("redis", 2), ("postgresql", 3)])
+@pytest.mark.parametrize(("store", "budget"), [("redis", 2), ("postgresql", 2)])
 def test_a_call_that_does_not_wait_takes_no_further_round_trip(project, proxy, store, budget):
     # On a busy machine the estimate of the clock can be off, which costs a trip that is not the protocol's.
     patient = in_processes("from celery_dblock.stores import store\nstore.CLOCK_ERROR = 60_000_000")

@@ -1,18 +1,23 @@
 """What celery_dblock/worker/patches.py assumes of Celery. Each failure names the patch that needs mending."""
 
 import inspect
+import pickle
 from unittest import mock
 
 import pytest
 from billiard.pool import ApplyResult
 from celery import Task, signals
+from celery.app import trace
 from celery.app.trace import build_tracer, trace_task
 from celery.concurrency import asynpool, prefork
+from celery.exceptions import Ignore
 from celery.worker import control, strategy
 from celery.worker.consumer import Consumer
 from celery.worker.request import Request
 from kombu import Message, Queue
 
+from celery_dblock.tasks.delivery import Superfluous
+from celery_dblock.worker import patches
 from celery_dblock.worker.request import LockReleasingRequest
 from tests.support.racing import as_task
 
@@ -37,6 +42,21 @@ def test_setting_up_a_task_applies_its_annotations_through_a_class_method(app):
     base = type("Base", (Task,), {"annotate": classmethod(annotated.append)})
     task = app.tasks[as_task(app, lambda: None, base=base).name]
     assert annotated == [type(task)], changed("Task.bind no longer calls cls.annotate() once", "install")
+
+
+def test_a_refusal_leaves_the_tracer_without_a_traceback_and_a_tasks_own_ignore_keeps_its_own(app, monkeypatch):
+    monkeypatch.setattr(trace, "ExceptionInfo", trace.ExceptionInfo)
+    monkeypatch.setattr(trace.TraceInfo, "handle_ignore", trace.TraceInfo.handle_ignore)
+    patches._skip_tracebacks_of_refusals()
+
+    def ignore(is_ours):
+        raise Ignore(Superfluous() if is_ours else "the task's own")
+
+    task = app.tasks[as_task(app, ignore).name]
+    ours, own = (pickle.loads(pickle.dumps(trace_task(task, "id", [each], {}, app=app).retval)) for each in (1, 0))
+    assert (ours.exception.args, ours.traceback, "in ignore" in own.traceback) == ((Superfluous(),), "", True), changed(
+        "the tracer describes an Ignore in another way", "_skip_tracebacks_of_refusals"
+    )
 
 
 def test_each_task_has_a_class_of_its_own(app):

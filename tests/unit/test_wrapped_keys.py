@@ -30,7 +30,7 @@ _numbers = itertools.count()
 def keys(function, **options):
     options = {"base": SingletonTask, "lock_name": "sync", "lock_on_conflict": "drop", **options}
     task = as_task(APP, function, name=f"task{len(APP.tasks)}", **options)
-    return lambda *args, **kwargs: options_of(APP.tasks[task.name]).keys(args, kwargs)
+    return lambda *args, **kwargs: options_of(APP.tasks[task.name]).main_key(args, kwargs)
 
 
 def digest_of(**arguments):

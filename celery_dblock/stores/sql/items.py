@@ -74,11 +74,10 @@ class SqlItems(ItemConnection):
         self._session.execute(self._statements.remove, {"names": [*map(_name_of, items)]}, self.deadline)
 
     def read_items(self, ranges: Sequence[Range]) -> Listing:
-        bounds = (
-            {**_bounds(each, number), f"limit{number}": each.limit, f"skip{number}": each.skip}
-            for number, each in enumerate(ranges)
-        )
-        rows, _ = self._session.execute(self._statements.read(len(ranges)), _merged(*bounds), self.deadline)
+        values: dict[str, Any] = {}
+        for number, each in enumerate(ranges):
+            values |= {**_bounds(each, number), f"limit{number}": each.limit, f"skip{number}": each.skip}
+        rows, _ = self._session.execute(self._statements.read(len(ranges)), values, self.deadline)
         found: list[list[Item]] = [[] for _ in ranges]
         for number, name, body in rows:
             if name is not None:
@@ -125,7 +124,3 @@ def _row(item: Item) -> dict[str, Any]:
 
 def _bounds(each: Range, number: int) -> dict[str, Any]:
     return {f"first{number}": _name(each.collection, each.first), f"end{number}": _name(each.collection, each.end)}
-
-
-def _merged(*parts: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for part in parts for name, value in part.items()}
