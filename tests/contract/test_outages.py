@@ -161,7 +161,9 @@ def test_a_call_that_never_got_a_connection_leaves_nothing_to_tidy(make_app, mon
     assert tidied == []
 
 
-def test_an_acquire_that_was_written_but_given_up_is_released_in_the_background(linked):
+def test_an_acquire_that_was_written_but_given_up_is_released_in_the_background(linked, monkeypatch):
+    # The only write that gets through must succeed, however late a busy machine makes it.
+    monkeypatch.setattr("celery_dblock.stores.store.CLOCK_ERROR", 10 * SECOND)
     link, app, direct = linked("postgresql", dblock_timeout=5)
     link.lose_reply_to, link.mode = WRITE, "refuse"
     with pytest.raises(StoreUnavailable), lock("key", app=app, ttl=3600):

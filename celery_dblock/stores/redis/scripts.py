@@ -16,7 +16,7 @@ class Script:
 
     def run(self, client: Client, deadline: float, keys: Sequence[bytes], *arguments: str | bytes | int) -> Any:
         try:
-            return client.execute(deadline, b"EVALSHA", self._digest, len(keys), *keys, *arguments)
+            return client.execute(deadline, "EVALSHA", self._digest, len(keys), *keys, *arguments)
         except redis.exceptions.NoScriptError:
             # Redis forgets its scripts in a restart or a failover.
             return client.execute(deadline, "EVAL", self.source, len(keys), *keys, *arguments)
