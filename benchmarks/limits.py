@@ -1,6 +1,5 @@
 """Shared limits: the paid API of the example, transfers, steering, charging once, and the cost of three limits."""
 
-import itertools
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -34,14 +33,14 @@ def paid_api(urls, binding, backlog, words):
 
 
 def paid_apis(servers):
-    """The trials run side by side, since they mostly sleep."""
-    choices = list(itertools.product(STORES, [("requests", 5000, 40), ("tokens", 300, 280)]))
-    with ThreadPoolExecutor(len(choices)) as threads:
-        trials = []
-        for kind, choice in choices:
-            trials.append(threads.submit(paid_api, (servers.url(kind), servers.url("redis")), *choice))
-            time.sleep(8)  # Let it start its workers and park its backlog first.
-        yield from ((kind, *trial.result()) for (kind, _), trial in zip(choices, trials, strict=True))
+    """Both trials of a store run side by side, since they mostly sleep."""
+    for kind in STORES:
+        with ThreadPoolExecutor() as threads:
+            trials = [
+                threads.submit(paid_api, (servers.url(kind), servers.url("redis")), *choice)
+                for choice in [("requests", 5000, 40), ("tokens", 300, 280)]
+            ]
+            yield from ((kind, *trial.result()) for trial in trials)
 
 
 def project_on(servers, kind, source):
