@@ -22,8 +22,6 @@ from tests.support import commands
 from tests.support.processes import Process, free_port, wait_for
 from tests.support.project import ROOT, job
 
-pytestmark = pytest.mark.oldest
-
 PAGES = {path.stem: path.read_text() for path in (ROOT / "docs/recipes").glob("*.md")}
 
 # A shared task would join every later app of pytest's process.
